@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+
+namespace skua::host {
+
+using GidAddress = std::array<std::uint8_t, 16>;
+
+struct Gid {
+  int index = 0;
+  GidAddress address{};
+  bool roce_v2 = false;
+};
+
+// RoCE v2 with a routable address (IPv4 before IPv6), then link-local v2, then v1. Holes are skipped.
+std::optional<Gid> choose_gid(std::span<const Gid> table);
+
+std::string to_string(const GidAddress& address);
+
+}  // namespace skua::host

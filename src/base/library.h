@@ -1,0 +1,27 @@
+#pragma once
+
+#include <dlfcn.h>
+
+#include "base/result.h"
+
+namespace skua {
+
+// A library opened at run time. It is never closed: drivers leave threads and exit handlers behind.
+class Library {
+ public:
+  static Result<Library> open(const char* name);
+
+  // Sets `function` to the symbol, or to null where the library lacks it.
+  template <class Function>
+  bool find(const char* symbol, Function*& function) const {
+    function = reinterpret_cast<Function*>(dlsym(handle_, symbol));
+    return function != nullptr;
+  }
+
+ private:
+  explicit Library(void* handle) : handle_(handle) {}
+
+  void* handle_;
+};
+
+}  // namespace skua

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/settings.h"
+#include "md/runtime.h"
+
+// The route decision as the transports see it, on the host that they run on. Host facts are collected
+// once a process, and only when an answer depends on them. Any thread may call.
+namespace skua::md {
+
+struct Reason {
+  std::string code;  // stable; explained in docs/troubleshooting.md
+  std::string text;
+  std::string fix;
+};
+
+// What verbs says of a NIC.
+struct NicAnswers {
+  std::string name;  // "mlx5_0"; empty where the NIC is not known
+  std::optional<bool> imports_dmabuf;
+};
+
+struct RoutePlan {
+  std::vector<Route> routes;    // worth trying, in order; empty if the settings leave none
+  std::vector<Reason> reasons;  // why each allowed zero-copy route is not among them
+};
+
+RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, const NicAnswers& nic);
+
+// Why a zero-copy route that was worth trying failed in the export or the registration.
+Reason explain_refusal(Route route, const Allocation& allocation, const NicAnswers& nic, const Error& error);
+
+// What to suspect when the first zero-copy transfer ends in a protection error: ACS, and which bridges.
+Reason explain_path_fault(const Allocation& allocation, const NicAnswers& nic);
+
+// The limit, the amount needed and the fixes, if RLIMIT_MEMLOCK can be why `bytes` could not be pinned.
+std::optional<Reason> explain_memlock(std::size_t bytes);
+
+}  // namespace skua::md
