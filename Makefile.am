@@ -7,7 +7,7 @@ AM_LDFLAGS = -pthread $(UCX_LDFLAGS)
 
 # UCX never unlinks a component, so its code must stay mapped.
 plugindir = $(libdir)/skua
-PLUGIN_LDFLAGS = $(AM_LDFLAGS) -module -shared -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN' \
+PLUGIN_LINK_FLAGS = $(AM_LDFLAGS) -module -shared -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN' \
 	-export-symbols-regex '^ucs_module_global_init$$'
 
 # What the plugins share: one copy of the settings, the counters and the GPU runtimes in a process.

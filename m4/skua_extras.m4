@@ -6,7 +6,7 @@ AS_IF([test "$enable_tools" != no], [
   have_tools=yes
   for skua_header in nlohmann/json.hpp CLI/CLI.hpp; do
     AC_MSG_CHECKING([for $skua_header])
-    AC_PREPROC_IFELSE([AC_LANG_SOURCE([#include <$skua_header>])], [AC_MSG_RESULT([yes])],
+    AC_PREPROC_IFELSE([AC_LANG_SOURCE([[#include <$skua_header>]])], [AC_MSG_RESULT([yes])],
       [AC_MSG_ERROR([the programs need $skua_header; install it or pass --disable-tools])])
   done])
 AM_CONDITIONAL([HAVE_TOOLS], [test "$have_tools" = yes])
@@ -21,7 +21,7 @@ AS_IF([test "$enable_tests" != no], [
   AS_IF([test "$have_cuda$have_rocm$have_hip$have_verbs" = yesyesyesyes], [
     PKG_CHECK_MODULES([GTEST], [gtest gmock], [
       PKG_CHECK_MODULES([BENCHMARK], [benchmark], [
-        AC_PREPROC_IFELSE([AC_LANG_SOURCE([#include <rapidcheck.h>])], [have_tests=yes])], [:])], [:])])
+        AC_PREPROC_IFELSE([AC_LANG_SOURCE([[#include <rapidcheck.h>]])], [have_tests=yes])], [:])], [:])])
   AS_IF([test "$enable_tests" = yes && test "$have_tests" != yes], [AC_MSG_ERROR([--enable-tests: $have_tests])])])
 AM_CONDITIONAL([HAVE_TESTS], [test "$have_tests" = yes])
 AM_CONDITIONAL([HAVE_SIM], [test "$enable_tests" != no && test "$have_cuda$have_rocm$have_hip$have_verbs" = yesyesyesyes])

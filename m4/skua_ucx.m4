@@ -33,7 +33,7 @@ AS_IF([test "$with_verbs" != no], [
   skua_saved_CPPFLAGS=$CPPFLAGS
   CPPFLAGS="$VERBS_CPPFLAGS $UCX_CPPFLAGS $CPPFLAGS"
   AC_CHECK_DECL([ibv_reg_dmabuf_mr], [have_verbs=yes], [have_verbs="no (rdma-core 34 or later not found)"],
-    [#include <infiniband/verbs.h>])
+    [[#include <infiniband/verbs.h>]])
   CPPFLAGS=$skua_saved_CPPFLAGS
   AS_IF([test -n "$with_verbs" && test "$have_verbs" != yes], [AC_MSG_ERROR([--with-verbs: $have_verbs])])])
 AS_IF([test "$have_verbs" = yes], [AC_DEFINE([HAVE_VERBS], [1], [skua_rc is built])], [VERBS_LIBS=])
