@@ -5,4 +5,11 @@ libskuacore_la_SOURCES += \
 	src/base/log.cc src/base/log.h \
 	src/base/result.cc src/base/result.h \
 	src/base/route.h \
-	src/base/settings.cc src/base/settings.h
+	src/base/settings.cc src/base/settings.h \
+	src/base/ucx/abi.h \
+	src/base/ucx/boundary.cc src/base/ucx/boundary.h \
+	src/base/ucx/domain.cc src/base/ucx/domain.h \
+	src/base/ucx/endpoint_operations.h \
+	src/base/ucx/interface.cc src/base/ucx/interface.h \
+	src/base/ucx/plugin.cc src/base/ucx/plugin.h \
+	src/base/ucx/version.cc src/base/ucx/version.h

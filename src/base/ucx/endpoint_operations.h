@@ -1,0 +1,62 @@
+#pragma once
+
+#include <uct/api/uct.h>
+
+#include <type_traits>
+
+#include "base/ucx/boundary.h"
+
+namespace skua::ucx {
+namespace detail {
+
+template <class Endpoint, auto Method, class Outcome, class... Args>
+void bind(Outcome (*&slot)(uct_ep_h, Args...)) {
+  slot = [](uct_ep_h endpoint, Args... args) {
+    return guarded([&]() -> Outcome { return (static_cast<Endpoint*>(endpoint)->*Method)(args...); });
+  };
+}
+
+template <class Outcome, class... Args>
+void refuse(Outcome (*&slot)(uct_ep_h, Args...)) {
+  slot = [](uct_ep_h, Args...) { return static_cast<Outcome>(UCS_ERR_UNSUPPORTED); };
+}
+
+}  // namespace detail
+
+// UCT's data path, bound to the public methods of `Endpoint` that bear the same names and take the same
+// arguments after the endpoint. An operation without a method is unsupported.
+template <class Endpoint>
+uct_iface_ops_t endpoint_operations() {
+  uct_iface_ops_t ops{};
+#define SKUA_BIND(name)                                     \
+  if constexpr (requires { &Endpoint::name; }) {            \
+    detail::bind<Endpoint, &Endpoint::name>(ops.ep_##name); \
+  } else {                                                  \
+    detail::refuse(ops.ep_##name);                          \
+  }
+  SKUA_BIND(put_short)
+  SKUA_BIND(put_bcopy)
+  SKUA_BIND(put_zcopy)
+  SKUA_BIND(get_short)
+  SKUA_BIND(get_bcopy)
+  SKUA_BIND(get_zcopy)
+  SKUA_BIND(am_short)
+  SKUA_BIND(am_short_iov)
+  SKUA_BIND(am_bcopy)
+  SKUA_BIND(am_zcopy)
+  SKUA_BIND(atomic_cswap64)
+  SKUA_BIND(atomic_cswap32)
+  SKUA_BIND(atomic32_post)
+  SKUA_BIND(atomic64_post)
+  SKUA_BIND(atomic32_fetch)
+  SKUA_BIND(atomic64_fetch)
+  SKUA_BIND(pending_add)
+  SKUA_BIND(pending_purge)
+  SKUA_BIND(flush)
+  SKUA_BIND(fence)
+  SKUA_BIND(check)
+#undef SKUA_BIND
+  return ops;
+}
+
+}  // namespace skua::ucx

@@ -1,0 +1,239 @@
+#include "base/ucx/interface.h"
+
+#include <dlfcn.h>
+
+#include <cstdio>
+#include <cstring>
+
+#include "base/log.h"
+#include "base/ucx/boundary.h"
+
+namespace skua::ucx {
+namespace {
+
+Interface& self(uct_iface_h interface) { return *static_cast<Interface*>(interface); }
+
+ucs_status_t drop_message(void* /*argument*/, void* /*data*/, std::size_t length, unsigned /*flags*/) {
+  log::warn("dropped an active message of {} bytes that has no handler", length);
+  return UCS_OK;
+}
+
+ucs_status_t query(uct_iface_h interface, uct_iface_attr_t* attributes) {
+  return guarded([&] {
+    std::memset(attributes, 0, sizeof *attributes);
+    attributes->max_num_eps = SIZE_MAX;
+    attributes->dev_num_paths = 1;
+#if SKUA_UCX_SINCE(22)
+    attributes->ctl_device = UCS_SYS_DEVICE_ID_UNKNOWN;
+#endif
+    self(interface).describe(*attributes);
+    return UCS_OK;
+  });
+}
+
+ucs_status_t estimate(uct_iface_h interface, abi::Performance* answer) {
+  using abi::Performance;
+  uct_iface_attr_t attributes;
+  if (const ucs_status_t status = query(interface, &attributes); status != UCS_OK) return status;
+  const auto has = [&](unsigned field) { return abi::has_field(answer->field_mask, field); };
+
+  CostQuestion question;
+  if (has(Performance::kOperation)) question.operation = answer->operation;
+  if (has(Performance::kLocalType)) question.local_type = answer->local_memory_type;
+  if (has(Performance::kRemoteType)) question.remote_type = answer->remote_memory_type;
+  if (has(Performance::kLocalDevice)) question.local_device = answer->local_sys_device;
+  if (has(Performance::kRemoteDevice)) question.remote_device = answer->remote_sys_device;
+  Costs costs{attributes.overhead, 0, attributes.overhead, attributes.latency.c, attributes.bandwidth};
+  guarded([&] { self(interface).estimate(question, costs); });
+
+  if (has(Performance::kPreOverhead)) answer->send_pre_overhead = costs.send_overhead;
+  if (has(Performance::kPostOverhead)) answer->send_post_overhead = costs.completion_overhead;
+  if (has(Performance::kReceiveOverhead)) answer->recv_overhead = costs.receive_overhead;
+  if (has(Performance::kBandwidth)) answer->bandwidth = costs.bandwidth;
+#if SKUA_UCX_SINCE(19)
+  if (has(Performance::kPathBandwidth)) answer->path_bandwidth = costs.bandwidth;
+#endif
+  if (has(Performance::kLatency)) answer->latency = {costs.latency, attributes.latency.m};
+  if (has(Performance::kMaxEndpoints)) answer->max_inflight_eps = SIZE_MAX;
+  if (has(Performance::kFlags)) answer->flags = 0;
+  return UCS_OK;
+}
+
+bool on_same_device(const Interface& interface, const PeerAddress& peer) {
+  uct_iface_attr_t attributes{};
+  interface.describe(attributes);
+  std::string own(attributes.device_addr_len, '\0');
+  interface.write_device_address(reinterpret_cast<uct_device_addr_t*>(own.data()));
+  return own.empty() || (peer.device != nullptr && std::memcmp(own.data(), peer.device, own.size()) == 0);
+}
+
+int reaches(uct_iface_h interface, const abi::ReachParameters* parameters) {
+  using Parameters = abi::ReachParameters;
+  return guarded([&]() -> int {
+    const auto has = [&](unsigned field) { return abi::has_field(parameters->field_mask, field); };
+    PeerAddress peer;
+    if (has(Parameters::kDevice)) peer.device = parameters->device_addr;
+    if (has(Parameters::kInterface)) peer.interface = parameters->iface_addr;
+    if (has(Parameters::kDeviceLength)) peer.device_length = parameters->device_addr_length;
+    if (has(Parameters::kInterfaceLength)) peer.interface_length = parameters->iface_addr_length;
+    const Result<> reached = self(interface).reaches(peer);
+    if (!reached && has(Parameters::kInfo) && has(Parameters::kInfoLength)) {
+      std::snprintf(parameters->info_string, parameters->info_string_length, "%s",
+                    reached.error().message.c_str());
+    }
+    const bool any_device = !has(Parameters::kScope) || parameters->scope != Parameters::kSameDevice;
+    return reached && (any_device || on_same_device(self(interface), peer)) ? 1 : 0;
+  });
+}
+
+int is_connected(uct_ep_h endpoint, const abi::ConnectedParameters* parameters) {
+  using Parameters = abi::ConnectedParameters;
+  PeerAddress peer;
+  if (abi::has_field(parameters->field_mask, Parameters::kDevice)) peer.device = parameters->device_addr;
+  if (abi::has_field(parameters->field_mask, Parameters::kInterface)) peer.interface = parameters->iface_addr;
+  return guarded([&]() -> int { return static_cast<Endpoint*>(endpoint)->is_connected_to(peer) ? 1 : 0; });
+}
+
+ucs_status_t create_endpoint(const uct_ep_params_t* parameters, uct_ep_h* endpoint) {
+  return guarded([&] {
+    PeerAddress peer;
+    if ((parameters->field_mask & UCT_EP_PARAM_FIELD_DEV_ADDR) != 0) peer.device = parameters->dev_addr;
+    if ((parameters->field_mask & UCT_EP_PARAM_FIELD_IFACE_ADDR) != 0)
+      peer.interface = parameters->iface_addr;
+    auto made = self(parameters->iface).connect(peer);
+    if (!made) return log::report(made.error());
+    *endpoint = made->release();
+    return UCS_OK;
+  });
+}
+
+#if SKUA_UCX_SINCE(20)
+// Looked up late, so that an older UCX can load us far enough to be told that it is too old.
+ucs_status_t query_v2(uct_iface_h interface, void* attributes) {
+  static void* const uct = dlopen("libuct.so.0", RTLD_LAZY | RTLD_NOLOAD);
+  static const auto defaults = reinterpret_cast<decltype(&query_v2)>(dlsym(uct, "uct_iface_base_query_v2"));
+  return defaults != nullptr ? defaults(interface, attributes) : UCS_ERR_UNSUPPORTED;
+}
+#endif
+
+constexpr abi::InternalOperations kInternalOperations {
+#if SKUA_UCX_SINCE(20)
+  .iface_query_v2 = query_v2,
+#endif
+  .iface_estimate_perf = estimate, .iface_vfs_refresh = [](uct_iface_h) {},
+#if UCT_VERNO_MINOR == 20
+  .iface_mem_element_pack = Unsupported(),
+#endif
+  .ep_query = Unsupported(), .ep_invalidate = Unsupported(), .ep_connect_to_ep_v2 = Unsupported(),
+  .iface_is_reachable_v2 = reaches, .ep_is_connected = is_connected,
+#if SKUA_UCX_SINCE(20)
+  .ep_get_device_ep = Unsupported(),
+#endif
+#if SKUA_UCX_SINCE(22)
+  .ep_put_sgl_zcopy = Unsupported(),
+#endif
+};
+
+void add_addressing(uct_iface_ops_t& ops) {
+  ops.iface_get_device_address = [](uct_iface_h interface, uct_device_addr_t* address) {
+    return guarded([&] { return self(interface).write_device_address(address), UCS_OK; });
+  };
+  ops.iface_get_address = [](uct_iface_h interface, uct_iface_addr_t* address) {
+    return guarded([&] { return self(interface).write_address(address), UCS_OK; });
+  };
+  ops.iface_is_reachable = [](uct_iface_h interface, const uct_device_addr_t* device,
+                              const uct_iface_addr_t* address) {
+    return guarded([&]() -> int { return self(interface).reaches({device, address}) ? 1 : 0; });
+  };
+  ops.ep_create = create_endpoint;
+  ops.ep_destroy = [](uct_ep_h endpoint) { guarded([&] { static_cast<Endpoint*>(endpoint)->destroy(); }); };
+  ops.ep_get_address = Unsupported();
+  ops.ep_connect_to_ep = Unsupported();
+}
+
+void add_control(uct_iface_ops_t& ops) {
+  ops.iface_query = query;
+  ops.iface_close = [](uct_iface_h interface) { delete &self(interface); };
+  ops.iface_progress = [](uct_iface_h interface) {
+    return guarded([&] { return self(interface).progress(); });
+  };
+  ops.iface_flush = [](uct_iface_h interface, unsigned flags, uct_completion_t* completion) {
+    if (completion != nullptr) return UCS_ERR_UNSUPPORTED;
+    return guarded([&] { return self(interface).flush(flags); });
+  };
+  ops.iface_fence = [](uct_iface_h interface, unsigned) {
+    return guarded([&] { return self(interface).fence(); });
+  };
+  ops.iface_event_fd_get = [](uct_iface_h interface, int* fd) {
+    *fd = self(interface).event_fd();
+    return *fd >= 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
+  };
+  ops.iface_event_arm = [](uct_iface_h interface, unsigned events) {
+    // UCP aborts on any answer but "armed" and "busy".
+    return guarded([&] { return self(interface).arm(events); }) == UCS_OK ? UCS_OK : UCS_ERR_BUSY;
+  };
+}
+
+}  // namespace
+
+Interface::Interface(const InterfaceArguments& arguments, const uct_iface_ops_t& data_path)
+    : abi::Interface{} {
+  ops = data_path;
+  add_addressing(ops);
+  add_control(ops);
+  ops.iface_progress_enable = [](uct_iface_h interface, unsigned flags) {
+    self(interface).set_progress(flags & ~UCT_PROGRESS_THREAD_SAFE, 0);
+  };
+  ops.iface_progress_disable = [](uct_iface_h interface, unsigned flags) {
+    self(interface).set_progress(0, flags);
+  };
+  internal_ops = &kInternalOperations;
+  md = arguments.domain;
+  worker = arguments.worker;
+  for (abi::MessageHandler& handler : am) handler = {drop_message, nullptr, UCT_CB_FLAG_ASYNC};
+  config = {3, {UCT_ALLOC_METHOD_MD, UCT_ALLOC_METHOD_MMAP, UCT_ALLOC_METHOD_HEAP}};
+
+  const uct_iface_params_t& parameters = arguments.parameters;
+  if ((parameters.field_mask & UCT_IFACE_PARAM_FIELD_ERR_HANDLER) != 0) on_failure_ = parameters.err_handler;
+  if ((parameters.field_mask & UCT_IFACE_PARAM_FIELD_ERR_HANDLER_ARG) != 0) {
+    on_failure_argument_ = parameters.err_handler_arg;
+  }
+}
+
+Interface::~Interface() {
+  if (progress_id_ != UCS_CALLBACKQ_ID_NULL) ucs_callbackq_remove_safe(&worker->progress_q, progress_id_);
+}
+
+void Interface::estimate(const CostQuestion& /*question*/, Costs& /*costs*/) const {}
+
+void Interface::write_device_address(uct_device_addr_t* /*address*/) const {}
+
+bool Interface::report_failure(Endpoint& endpoint, ucs_status_t status) {
+  if (on_failure_ == nullptr) return false;
+  const ucs_status_t handled = on_failure_(on_failure_argument_, &endpoint, status);
+  return handled == UCS_OK || handled == UCS_INPROGRESS;
+}
+
+void Interface::keep_progressing(bool keep) {
+  {
+    const std::lock_guard lock(progress_mutex_);
+    kept_ = keep;
+  }
+  set_progress(0, 0);
+}
+
+void Interface::set_progress(unsigned enable, unsigned disable) {
+  const std::lock_guard lock(progress_mutex_);
+  enabled_ = (enabled_ | enable) & ~disable;
+  const bool wanted = enabled_ != 0 || kept_;
+  if (wanted && progress_id_ == UCS_CALLBACKQ_ID_NULL) {
+    const auto call = [](void* interface) {
+      return guarded([&] { return static_cast<Interface*>(interface)->progress(); });
+    };
+    progress_id_ = ucs_callbackq_add_safe(&worker->progress_q, call, this);
+  } else if (!wanted && progress_id_ != UCS_CALLBACKQ_ID_NULL) {
+    ucs_callbackq_remove_safe(&worker->progress_q, std::exchange(progress_id_, UCS_CALLBACKQ_ID_NULL));
+  }
+}
+
+}  // namespace skua::ucx

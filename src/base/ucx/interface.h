@@ -1,0 +1,122 @@
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "base/result.h"
+#include "base/ucx/abi.h"
+
+namespace skua::ucx {
+
+class Interface;
+
+struct InterfaceArguments {
+  abi::Domain* domain;
+  uct_worker_h worker;
+  const uct_iface_params_t& parameters;
+  const void* settings;  // as Plugin::settings describes them; they go after the call
+};
+
+// A peer, as it described itself. UCX may leave out either address, and gives lengths only sometimes.
+struct PeerAddress {
+  const uct_device_addr_t* device = nullptr;
+  const uct_iface_addr_t* interface = nullptr;
+  std::optional<std::size_t> device_length = {};
+  std::optional<std::size_t> interface_length = {};
+};
+
+struct CostQuestion {
+  abi::Operation operation = abi::Operation::last;
+  ucs_memory_type_t local_type = UCS_MEMORY_TYPE_UNKNOWN;
+  ucs_memory_type_t remote_type = UCS_MEMORY_TYPE_UNKNOWN;
+  ucs_sys_device_t local_device = UCS_SYS_DEVICE_ID_UNKNOWN;
+  ucs_sys_device_t remote_device = UCS_SYS_DEVICE_ID_UNKNOWN;
+};
+
+// In seconds, and bytes a second.
+struct Costs {
+  double send_overhead;
+  double completion_overhead;
+  double receive_overhead;
+  double latency;
+  uct_ppn_bandwidth_t bandwidth;
+};
+
+// The data path is not virtual: see endpoint_operations.h.
+class Endpoint : public uct_ep_t {
+ public:
+  explicit Endpoint(Interface& interface);
+  Endpoint(const Endpoint&) = delete;
+  Endpoint& operator=(const Endpoint&) = delete;
+  virtual ~Endpoint() = default;
+
+  virtual bool is_connected_to(const PeerAddress& peer) const = 0;
+
+  // UCX is done with it. An endpoint that has work to finish may outlive this.
+  virtual void destroy() { delete this; }
+};
+
+// A UCT interface whose endpoints connect to an interface. UCX calls it from one thread at a time.
+class Interface : public abi::Interface {
+ public:
+  // `data_path` comes from endpoint_operations<>().
+  Interface(const InterfaceArguments& arguments, const uct_iface_ops_t& data_path);
+  Interface(const Interface&) = delete;
+  Interface& operator=(const Interface&) = delete;
+  virtual ~Interface();
+
+  // `attributes` holds the defaults.
+  virtual void describe(uct_iface_attr_t& attributes) const = 0;
+
+  // `costs` holds what describe() gave.
+  virtual void estimate(const CostQuestion& question, Costs& costs) const;
+
+  virtual void write_device_address(uct_device_addr_t* address) const;
+  virtual void write_address(uct_iface_addr_t* address) const = 0;
+  virtual Result<> reaches(const PeerAddress& peer) const = 0;
+  virtual Result<std::unique_ptr<Endpoint>> connect(const PeerAddress& peer) = 0;
+
+  virtual unsigned progress() = 0;
+  virtual ucs_status_t flush(unsigned flags) = 0;
+  virtual ucs_status_t fence() { return UCS_OK; }
+  virtual int event_fd() const { return -1; }
+  virtual ucs_status_t arm(unsigned /*events*/) { return UCS_ERR_UNSUPPORTED; }
+
+  // Hands an active message, which the handler may not keep, to the user. `id` is below UCT_AM_ID_MAX.
+  void deliver(std::uint8_t id, void* data, std::size_t length) { am[id].cb(am[id].arg, data, length, 0); }
+
+  // Tells the user that `endpoint` has failed. Returns whether the user deals with that.
+  bool report_failure(Endpoint& endpoint, ucs_status_t status);
+
+ protected:
+  // Whether the user has asked for progress. UCP does not for a side that is only a target.
+  bool progress_enabled() const { return enabled_.load(std::memory_order_relaxed) != 0; }
+
+  // Has the worker call progress() even so.
+  void keep_progressing(bool keep);
+
+ private:
+  void set_progress(unsigned enable, unsigned disable);
+
+  uct_error_handler_t on_failure_ = nullptr;
+  void* on_failure_argument_ = nullptr;
+  std::mutex progress_mutex_;  // UCP also enables progress from its asynchronous thread
+  std::atomic<unsigned> enabled_ = 0;
+  bool kept_ = false;
+  int progress_id_ = UCS_CALLBACKQ_ID_NULL;
+};
+
+inline Endpoint::Endpoint(Interface& interface) : uct_ep_t{&interface} {}
+
+// Counts one operation of `completion`, which may be null, as finished.
+inline void complete(uct_completion_t* completion, ucs_status_t status) {
+  if (completion == nullptr) return;
+  uct_completion_update_status(completion, status);
+  if (--completion->count == 0) completion->func(completion);
+}
+
+}  // namespace skua::ucx
