@@ -1,1 +1,27 @@
 libskuacore_la_SOURCES += src/md/runtime.h src/md/vendors.cc src/md/vendors.h
+libskuacore_la_SOURCES += \
+	src/md/blocking_copier.cc src/md/blocking_copier.h \
+	src/md/fork.cc src/md/fork.h \
+	src/md/shared_pins.cc src/md/shared_pins.h \
+	src/md/symbols.h
+
+# Each vendor's Runtime, for its plugin and for programs that ask the drivers themselves.
+VENDOR_LIBS =
+if HAVE_CUDA
+VENDOR_LIBS += libmdcuda.la
+libmdcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
+libmdcuda_la_SOURCES = \
+	src/md/cuda/driver.cc src/md/cuda/driver.h \
+	src/md/cuda/queue.cc src/md/cuda/queue.h \
+	src/md/cuda/runtime.cc src/md/cuda/vendor.h
+endif
+if HAVE_ROCM
+VENDOR_LIBS += libmdrocm.la
+libmdrocm_la_CPPFLAGS = $(AM_CPPFLAGS) $(ROCM_CPPFLAGS)
+libmdrocm_la_SOURCES = \
+	src/md/rocm/allocation_ids.cc src/md/rocm/allocation_ids.h \
+	src/md/rocm/driver.cc src/md/rocm/driver.h \
+	src/md/rocm/queue.cc src/md/rocm/queue.h \
+	src/md/rocm/runtime.cc src/md/rocm/vendor.h
+endif
+noinst_LTLIBRARIES += $(VENDOR_LIBS)

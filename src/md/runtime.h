@@ -37,7 +37,8 @@ struct Allocation {
   std::uint64_t context = 0;  // equal for allocations that one CopyQueue can serve
   int device = 0;             // index into Runtime::devices()
   MemoryKind kind = MemoryKind::device;
-  bool rdma_capable = false;  // may be exported, or handed to a peer-memory client
+  bool rdma_capable = false;       // may be exported, or handed to a peer-memory client
+  void* context_handle = nullptr;  // the vendor's own
 };
 
 // An exported range. The descriptor is closed, in the vendor's way, with the object.
@@ -83,6 +84,8 @@ class CopyQueue {
   virtual Result<std::uint64_t> finished() = 0;
 };
 
+using FreeListener = void (*)(const Allocation& allocation);
+
 class Runtime {
  public:
   virtual ~Runtime() = default;
@@ -100,7 +103,14 @@ class Runtime {
   virtual Result<void*> allocate(int device, MemoryKind kind, std::size_t length) = 0;
   virtual Result<> free(void* address) = 0;
 
-  // Must precede RDMA on either zero-copy route.
+  // Whether managed memory differs from host memory here, and can be allocated.
+  virtual bool has_managed_memory() const { return true; }
+
+  // Has `listener` called before the memory of any allocation that classify() has seen is released.
+  // False where the driver does not tell.
+  virtual bool report_frees_to(FreeListener /*listener*/) { return false; }
+
+  // Must precede RDMA on either zero-copy route. It makes the application's synchronous copies really so.
   virtual Result<> prepare_for_rdma(const Allocation& allocation) = 0;
 
   // The range starts in `allocation`, which is rdma_capable. Under VMM it may span further chunks.
@@ -112,6 +122,12 @@ class Runtime {
                                                    std::size_t length) = 0;
 
   virtual Result<std::unique_ptr<CopyQueue>> create_queue(const Allocation& user, Direction direction) = 0;
+
+  // A queue between two ranges of GPU memory. A Copy's `host_on_gpu` is its source, and `host` is unused.
+  virtual Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& /*destination*/,
+                                                                 const Allocation& /*source*/) {
+    return fail(UCS_ERR_UNSUPPORTED, "this driver copies to and from the host only");
+  }
 
   // Copies between any host memory and a range that starts in `allocation`, and waits for the bytes.
   virtual Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,

@@ -1,0 +1,128 @@
+#pragma once
+
+#include <cuda.h>
+#include <cudaTypedefs.h>
+
+#include <span>
+
+#include "base/result.h"
+#include "md/fork.h"
+#include "md/symbols.h"
+
+static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or later; the driver may be older");
+
+#define SKUA_CUDA_REQUIRED(X)    \
+  X(cuInit)                      \
+  X(cuDriverGetVersion)          \
+  X(cuGetErrorName)              \
+  X(cuDeviceGetCount)            \
+  X(cuDeviceGet)                 \
+  X(cuDeviceGetName)             \
+  X(cuDeviceGetAttribute)        \
+  X(cuDeviceGetPCIBusId)         \
+  X(cuDevicePrimaryCtxGetState)  \
+  X(cuDevicePrimaryCtxRetain)    \
+  X(cuCtxGetCurrent)             \
+  X(cuCtxPushCurrent)            \
+  X(cuCtxPopCurrent)             \
+  X(cuCtxGetDevice)              \
+  X(cuCtxGetFlags)               \
+  X(cuCtxGetStreamPriorityRange) \
+  X(cuPointerGetAttributes)      \
+  X(cuPointerSetAttribute)       \
+  X(cuMemGetAddressRange)        \
+  X(cuMemRetainAllocationHandle) \
+  X(cuMemRelease)                \
+  X(cuMemAlloc)                  \
+  X(cuMemAllocManaged)           \
+  X(cuMemFree)                   \
+  X(cuMemHostAlloc)              \
+  X(cuMemFreeHost)               \
+  X(cuMemHostRegister)           \
+  X(cuMemHostUnregister)         \
+  X(cuStreamCreateWithPriority)  \
+  X(cuStreamDestroy)             \
+  X(cuStreamQuery)               \
+  X(cuStreamSynchronize)         \
+  X(cuEventCreate)               \
+  X(cuEventDestroy)              \
+  X(cuEventRecord)               \
+  X(cuEventQuery)                \
+  X(cuMemcpyAsync)               \
+  X(cuMemcpy2DAsync)
+
+// Null where the driver is older than the function.
+#define SKUA_CUDA_OPTIONAL(X)      \
+  X(cuCtxGetId)                    \
+  X(cuCtxSetFlags)                 \
+  X(cuMemGetHandleForAddressRange) \
+  X(cuStreamBatchMemOp)
+
+namespace skua::md::cuda {
+
+class Driver {
+ public:
+  SKUA_CUDA_REQUIRED(SKUA_DECLARE_SYMBOL)
+  SKUA_CUDA_OPTIONAL(SKUA_DECLARE_SYMBOL)
+
+  Result<> load();
+
+  Result<> check(const char* call, CUresult result) const {
+    if (result == CUDA_SUCCESS) [[likely]]
+      return {};
+    return failure(call, result);
+  }
+  Error failure(const char* call, CUresult result) const;
+
+  // cuMemcpyBatchAsync, in whichever form the driver has it. CUDA_ERROR_NOT_SUPPORTED before 12.8.
+  CUresult copy_batch(CUdeviceptr* destinations, CUdeviceptr* sources, std::size_t* lengths,
+                      std::size_t count, CUstream stream) const;
+
+  ProcessMark process;
+
+ private:
+#if CUDA_VERSION >= 12080
+  PFN_cuMemcpyBatchAsync_v12080 batch_v1_ = nullptr;
+#endif
+#if CUDA_VERSION >= 13000
+  PFN_cuMemcpyBatchAsync_v13000 batch_v2_ = nullptr;
+#endif
+};
+
+// A context's handle survives cudaDeviceReset, and may come back after cuCtxDestroy. Its id does neither.
+struct Context {
+  CUcontext handle = nullptr;
+  std::uint64_t id = 0;
+
+  static Result<Context> identify(const Driver& driver, CUcontext handle);
+
+  // Whether what was made in the context still exists, and is this process's to release.
+  bool alive(const Driver& driver) const;
+};
+
+// Makes a context current for a scope, unless it is already.
+class ContextScope {
+ public:
+  ContextScope(const Driver& driver, CUcontext context) : driver_(driver) {
+    CUcontext current = nullptr;
+    if (driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
+    result_ = driver.cuCtxPushCurrent(context);
+    pushed_ = result_ == CUDA_SUCCESS;
+  }
+  ContextScope(const ContextScope&) = delete;
+  ContextScope& operator=(const ContextScope&) = delete;
+  ~ContextScope() {
+    CUcontext popped = nullptr;
+    if (pushed_) driver_.cuCtxPopCurrent(&popped);
+  }
+
+  explicit operator bool() const { return result_ == CUDA_SUCCESS; }
+  Error error() const { return driver_.failure("cuCtxPushCurrent", result_); }
+
+ private:
+  const Driver& driver_;
+  CUresult result_ = CUDA_SUCCESS;
+  bool pushed_ = false;
+};
+
+}  // namespace skua::md::cuda

@@ -1,0 +1,309 @@
+#include "md/cuda/queue.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <optional>
+
+#include "base/log.h"
+
+namespace skua::md::cuda {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
+constexpr std::size_t kFlagBytes = 256;
+constexpr std::size_t kRowAlignment = 64;
+constexpr std::size_t kRowBytesPerBatch = std::size_t{40} << 10;
+
+// A failed copy never writes the flag, so a flag that stands still makes us ask the driver.
+constexpr unsigned kPollsPerClockRead = 16;
+constexpr auto kQueryInterval = std::chrono::microseconds(200);
+
+CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width,
+                                      unsigned flags) {
+  CUstreamBatchMemOpParams write{};
+  write.writeValue.operation = width == 8 ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32;
+  write.writeValue.address = address;
+  write.writeValue.value64 = value;
+  write.writeValue.flags = flags;
+  return write;
+}
+
+// The host pitch for two rows of a copy. It must differ from the width, or the driver joins the rows again.
+constexpr std::size_t pitch_for(std::size_t length) {
+  return (length / 2 / kRowAlignment + 1) * kRowAlignment;
+}
+constexpr std::size_t row_space_for(std::size_t length) { return 2 * pitch_for(length) + kRowAlignment; }
+
+class Queue final : public CopyQueue {
+ public:
+  Queue(const Driver& driver, Context context, Direction direction, Strategy strategy)
+      : driver_(driver), context_(context), direction_(direction), strategy_(strategy) {}
+  Queue(const Queue&) = delete;
+  Queue& operator=(const Queue&) = delete;
+  ~Queue() override;
+
+  Result<> open();
+  Result<> submit(std::span<const Copy> batch) override;
+  Result<std::uint64_t> finished() override;
+
+ private:
+  struct Batch;
+
+  Result<> choose_completion();
+  Result<> start(std::span<const Copy> copies);
+  bool fits_words(const Copy& copy) const;
+  void add_words(const Copy& copy, Batch& batch) const;
+  void add_plain(const Copy& copy, Batch& batch) const;
+  bool start_rows(const Copy& copy, std::byte* space);
+  bool start_two_rows(CUdeviceptr device, const std::byte* host, std::size_t width, std::size_t host_pitch);
+  Result<> start_plain(Batch& batch);
+  Result<> mark_end(Batch& batch);
+  Result<> poll_flag();
+  Result<> poll_events();
+  bool stalled();
+
+  std::atomic_ref<std::uint32_t> flag() const {
+    return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(pinned_));
+  }
+  CUdeviceptr flag_address() const { return reinterpret_cast<CUdeviceptr>(pinned_); }
+
+  const Driver& driver_;
+  Context context_;
+  Direction direction_;
+  Strategy strategy_;
+  CUstream stream_ = nullptr;
+  std::byte* pinned_ = nullptr;  // the flag, then each unfinished batch's rows
+  std::array<CUevent, kMaxInFlight> events_{};
+  std::uint64_t submitted_ = 0;
+  std::uint64_t finished_ = 0;
+  unsigned idle_polls_ = 0;
+  Clock::time_point next_query_;
+  std::optional<Error> broken_;
+};
+
+// What is left for the calls that copies share. The arrays are not cleared: that would cost more than a copy.
+struct Queue::Batch {
+  std::size_t plain_count = 0;
+  std::size_t word_count = 0;
+  std::array<CUdeviceptr, kMaxBatch> destinations;
+  std::array<CUdeviceptr, kMaxBatch> sources;
+  std::array<std::size_t, kMaxBatch> lengths;
+  std::array<CUstreamBatchMemOpParams, kMaxWords + 1> words;
+};
+
+Queue::~Queue() {
+  if (!context_.alive(driver_)) return;
+  const ContextScope scope(driver_, context_.handle);
+  if (stream_ != nullptr) {
+    driver_.cuStreamSynchronize(stream_);
+    driver_.cuStreamDestroy(stream_);
+  }
+  for (CUevent event : events_) {
+    if (event != nullptr) driver_.cuEventDestroy(event);
+  }
+  if (pinned_ != nullptr) driver_.cuMemFreeHost(pinned_);
+}
+
+Result<> Queue::open() {
+  const ContextScope scope(driver_, context_.handle);
+  SKUA_TRY(scope);
+  int lowest = 0;
+  int highest = 0;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetStreamPriorityRange, &lowest, &highest));
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest));
+  if (direction_ == Direction::to_host) strategy_.max_word_bytes = strategy_.max_row_bytes = 0;
+  const std::size_t row_bytes = strategy_.max_row_bytes == 0 ? 0 : kMaxInFlight * kRowBytesPerBatch;
+  void* pinned = nullptr;
+  SKUA_TRY(
+      SKUA_DRIVER_CALL(driver_, cuMemHostAlloc, &pinned, kFlagBytes + row_bytes, CU_MEMHOSTALLOC_DEVICEMAP));
+  pinned_ = static_cast<std::byte*>(pinned);
+  flag().store(0, std::memory_order_relaxed);
+  return choose_completion();
+}
+
+// Stream writes are missing from old drivers and some virtual GPUs, and only a trial tells.
+Result<> Queue::choose_completion() {
+  auto trial = stream_write(flag_address(), 0, 8, CU_STREAM_WRITE_VALUE_DEFAULT);
+  strategy_.flag = strategy_.flag && driver_.cuStreamBatchMemOp != nullptr &&
+                   driver_.cuStreamBatchMemOp(stream_, 1, &trial, 0) == CUDA_SUCCESS;
+  if (strategy_.flag) return {};
+  log::debug("cuda: copies complete by events, not by stream writes");
+  strategy_.max_word_bytes = 0;
+  for (CUevent& event : events_)
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+  return {};
+}
+
+Result<> Queue::submit(std::span<const Copy> batch) {
+  if (broken_) return *broken_;
+  if (batch.size() > kMaxBatch || submitted_ - finished_ == kMaxInFlight) {
+    return fail(UCS_ERR_EXCEEDS_LIMIT, "too many copies for one queue");
+  }
+  const ContextScope scope(driver_, context_.handle);
+  SKUA_TRY(scope);
+  auto started = start(batch);
+  if (!started) {
+    driver_.cuStreamSynchronize(stream_);
+    return started;
+  }
+  ++submitted_;
+  return {};
+}
+
+Result<> Queue::start(std::span<const Copy> copies) {
+  const auto fits_rows = [&](const Copy& copy) {
+    return copy.length >= 2 && copy.length <= strategy_.max_row_bytes;
+  };
+  const std::size_t row_copies =
+      std::ranges::count_if(copies, [&](const Copy& copy) { return fits_rows(copy) && !fits_words(copy); });
+  std::size_t row_space = row_copies <= strategy_.max_row_copies ? kRowBytesPerBatch : 0;
+  const std::size_t rows_offset = kFlagBytes + submitted_ % kMaxInFlight * kRowBytesPerBatch;
+
+  Batch batch;
+  for (const Copy& copy : copies) {
+    if (fits_words(copy) && batch.word_count + copy.length / 4 <= kMaxWords) {
+      add_words(copy, batch);
+      continue;
+    }
+    if (fits_rows(copy) && row_space_for(copy.length) <= row_space) {
+      row_space -= row_space_for(copy.length);
+      if (start_rows(copy, pinned_ + rows_offset + row_space)) continue;
+    }
+    add_plain(copy, batch);
+  }
+  SKUA_TRY(start_plain(batch));
+  return mark_end(batch);
+}
+
+bool Queue::fits_words(const Copy& copy) const {
+  return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0;
+}
+
+void Queue::add_words(const Copy& copy, Batch& batch) const {
+  for (std::size_t at = 0; at < copy.length;) {
+    const std::size_t width = (copy.device + at) % 8 == 0 && copy.length - at >= 8 ? 8 : 4;
+    std::uint64_t value = 0;
+    std::memcpy(&value, copy.host + at, width);
+    batch.words[batch.word_count++] =
+        stream_write(copy.device + at, value, width, CU_STREAM_WRITE_VALUE_DEFAULT);
+    at += width;
+  }
+}
+
+void Queue::add_plain(const Copy& copy, Batch& batch) const {
+  const bool to_device = direction_ == Direction::to_device;
+  batch.destinations[batch.plain_count] = to_device ? copy.device : copy.host_on_gpu;
+  batch.sources[batch.plain_count] = to_device ? copy.host_on_gpu : copy.device;
+  batch.lengths[batch.plain_count++] = copy.length;
+}
+
+// Two equal rows cannot cover an odd length: its last two bytes follow, as two rows of one byte.
+bool Queue::start_rows(const Copy& copy, std::byte* space) {
+  const std::size_t width = copy.length / 2;
+  const std::size_t pitch = pitch_for(copy.length);
+  std::memcpy(space, copy.host, width);
+  std::memcpy(space + pitch, copy.host + width, width);
+  if (!start_two_rows(copy.device, space, width, pitch)) return false;
+  if (copy.length % 2 == 0) return true;
+  std::byte* tail = space + 2 * pitch;
+  constexpr std::size_t kTailPitch = kRowAlignment / 2;
+  tail[0] = copy.host[copy.length - 2];
+  tail[kTailPitch] = copy.host[copy.length - 1];
+  return start_two_rows(copy.device + copy.length - 2, tail, 1, kTailPitch);
+}
+
+bool Queue::start_two_rows(CUdeviceptr device, const std::byte* host, std::size_t width,
+                           std::size_t host_pitch) {
+  CUDA_MEMCPY2D rows{};
+  rows.srcMemoryType = rows.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
+  rows.srcDevice = reinterpret_cast<CUdeviceptr>(host);
+  rows.srcPitch = host_pitch;
+  rows.dstDevice = device;
+  rows.dstPitch = rows.WidthInBytes = width;
+  rows.Height = 2;
+  return driver_.cuMemcpy2DAsync(&rows, stream_) == CUDA_SUCCESS;
+}
+
+Result<> Queue::start_plain(Batch& batch) {
+  if (strategy_.batch_call && batch.plain_count > 1 &&
+      driver_.copy_batch(batch.destinations.data(), batch.sources.data(), batch.lengths.data(),
+                         batch.plain_count, stream_) == CUDA_SUCCESS) {
+    return {};
+  }
+  for (std::size_t i = 0; i < batch.plain_count; ++i) {
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, batch.destinations[i], batch.sources[i],
+                              batch.lengths[i], stream_));
+  }
+  return {};
+}
+
+Result<> Queue::mark_end(Batch& batch) {
+  if (!strategy_.flag)
+    return SKUA_DRIVER_CALL(driver_, cuEventRecord, events_[submitted_ % kMaxInFlight], stream_);
+  // By default a stream write is fenced against all that came before it.
+  batch.words[batch.word_count++] = stream_write(flag_address(), static_cast<std::uint32_t>(submitted_ + 1),
+                                                 4, CU_STREAM_WRITE_VALUE_DEFAULT);
+  return SKUA_DRIVER_CALL(driver_, cuStreamBatchMemOp, stream_, batch.word_count, batch.words.data(), 0);
+}
+
+Result<std::uint64_t> Queue::finished() {
+  if (broken_) return *broken_;
+  if (finished_ == submitted_) return finished_;
+  if (auto polled = strategy_.flag ? poll_flag() : poll_events(); !polled) {
+    broken_ = polled.error();
+    if (context_.alive(driver_)) driver_.cuStreamSynchronize(stream_);
+    return *broken_;
+  }
+  return finished_;
+}
+
+Result<> Queue::poll_flag() {
+  const std::uint32_t more = flag().load(std::memory_order_acquire) - static_cast<std::uint32_t>(finished_);
+  if (more != 0) {
+    finished_ += more;
+    idle_polls_ = 0;
+    return {};
+  }
+  if (!stalled()) return {};
+  if (!context_.alive(driver_)) return fail(UCS_ERR_IO_ERROR, "the CUDA context went away during a copy");
+  const ContextScope scope(driver_, context_.handle);
+  SKUA_TRY(scope);
+  const CUresult state = driver_.cuStreamQuery(stream_);
+  return driver_.check("a copy (cuStreamQuery)", state == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : state);
+}
+
+bool Queue::stalled() {
+  if (++idle_polls_ % kPollsPerClockRead != 0) return false;
+  const auto now = Clock::now();
+  const bool first_look = idle_polls_ == kPollsPerClockRead;
+  if (!first_look && now < next_query_) return false;
+  next_query_ = now + kQueryInterval;
+  return !first_look;
+}
+
+Result<> Queue::poll_events() {
+  const ContextScope scope(driver_, context_.handle);
+  SKUA_TRY(scope);
+  for (; finished_ < submitted_; ++finished_) {
+    const CUresult state = driver_.cuEventQuery(events_[finished_ % kMaxInFlight]);
+    if (state == CUDA_ERROR_NOT_READY) break;
+    SKUA_TRY(driver_.check("a copy (cuEventQuery)", state));
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::unique_ptr<CopyQueue>> create_queue(const Driver& driver, Context context, Direction direction,
+                                                Strategy strategy) {
+  auto queue = std::make_unique<Queue>(driver, context, direction, strategy);
+  SKUA_TRY(queue->open());
+  return std::unique_ptr<CopyQueue>(std::move(queue));
+}
+
+}  // namespace skua::md::cuda

@@ -1,0 +1,384 @@
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cctype>
+#include <vector>
+
+#include "base/file_descriptor.h"
+#include "base/log.h"
+#include "md/blocking_copier.h"
+#include "md/cuda/driver.h"
+#include "md/cuda/queue.h"
+#include "md/cuda/vendor.h"
+#include "md/shared_pins.h"
+
+namespace skua::md::cuda {
+namespace {
+
+// Stream writes cannot reach managed memory, so it gets queues of its own: this bit of Allocation::context.
+constexpr std::uint64_t kManagedQueue = 1;
+
+Context context_of(const Allocation& allocation) {
+  return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> 1};
+}
+
+// An answer of cuPointerGetAttributes. Those that do not apply to a pointer are left as they were.
+struct Question {
+  CUpointer_attribute attribute;
+  void* answer;
+};
+
+template <class... Questions>
+bool ask(const Driver& driver, const void* address, Questions... questions) {
+  std::array attributes{questions.attribute...};
+  std::array answers{questions.answer...};
+  return driver.cuPointerGetAttributes(attributes.size(), attributes.data(), answers.data(),
+                                       reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS;
+}
+
+class ExportedRange : public Dmabuf {
+ public:
+  ExportedRange(int descriptor, std::uint64_t first_byte) : owner_(descriptor) {
+    fd = descriptor;
+    offset = first_byte;
+  }
+
+ private:
+  FileDescriptor owner_;
+};
+
+class RegisteredRange : public PinnedRange {
+ public:
+  RegisteredRange(const Driver& driver, Context context, void* host)
+      : driver_(driver), context_(context), host_(host) {}
+  RegisteredRange(const RegisteredRange&) = delete;
+  RegisteredRange& operator=(const RegisteredRange&) = delete;
+
+  ~RegisteredRange() override {
+    if (!context_.alive(driver_)) return;
+    const ContextScope scope(driver_, context_.handle);
+    driver_.cuMemHostUnregister(host_);
+  }
+
+ private:
+  const Driver& driver_;
+  Context context_;
+  void* host_;
+};
+
+class CudaRuntime final : public Runtime {
+ public:
+  Result<> open();
+
+  std::string driver_version() const override {
+    return fmt::format("{}.{}", version_ / 1000, version_ % 1000 / 10);
+  }
+  std::span<const Device> devices() const override { return devices_; }
+  std::optional<Allocation> classify(const void* address) override;
+  std::uint64_t allocation_id(const void* address) override;
+  Result<void*> allocate(int device, MemoryKind kind, std::size_t length) override;
+  Result<> free(void* address) override;
+  Result<> prepare_for_rdma(const Allocation& allocation) override;
+  Result<std::unique_ptr<Dmabuf>> export_dmabuf(const Allocation& allocation, std::uintptr_t address,
+                                                std::size_t length) override;
+  Result<std::unique_ptr<PinnedRange>> pin(const Allocation& user, void* host, std::size_t length) override;
+  Result<std::unique_ptr<CopyQueue>> create_queue(const Allocation& user, Direction direction) override;
+  Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& destination,
+                                                         const Allocation& source) override;
+  Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,
+                std::size_t length) override {
+    return copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length);
+  }
+
+ private:
+  struct Gpu {
+    CUdevice handle = 0;
+    std::atomic<CUcontext> primary;  // once retained, for good
+  };
+
+  Result<Device> describe(CUdevice handle) const;
+  bool is_vmm(const void* address) const;
+  void narrow_to_chunk(const void* address, Allocation& allocation) const;
+  std::optional<int> current_device() const;
+  bool primary_is_active(int device) const;
+  Result<Context> current_context() const;
+  Result<Context> context_on(int device);
+  Result<int> default_device() const;
+  Result<std::unique_ptr<PinnedRange>> register_host(Context context, void* host, std::size_t length) const;
+
+  Driver driver_;
+  int version_ = 0;
+  std::vector<Device> devices_;
+  std::vector<Gpu> gpus_;
+  SharedPins pins_;
+  BlockingCopier copier_;
+};
+
+Result<> CudaRuntime::open() {
+  SKUA_TRY(driver_.load());
+  const CUresult started = driver_.cuInit(0);
+  int count = 0;
+  if (started != CUDA_ERROR_NO_DEVICE) {
+    SKUA_TRY(driver_.check("cuInit", started));
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGetCount, &count));
+  }
+  if (count == 0) return fail(UCS_ERR_NO_DEVICE, "no NVIDIA GPU");
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDriverGetVersion, &version_));
+  gpus_ = std::vector<Gpu>(count);
+  for (int index = 0; index < count; ++index) {
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus_[index].handle, index));
+    auto device = describe(gpus_[index].handle);
+    SKUA_TRY(device);
+    devices_.push_back(std::move(*device));
+  }
+  return {};
+}
+
+Result<Device> CudaRuntime::describe(CUdevice handle) const {
+  const auto at_least = [&](CUdevice_attribute attribute, int least) -> std::optional<bool> {
+    int value = 0;
+    if (driver_.cuDeviceGetAttribute(&value, attribute, handle) != CUDA_SUCCESS) return std::nullopt;
+    return value >= least;
+  };
+  std::array<char, 256> text{};
+  Device device;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGetName, text.data(), text.size() - 1, handle));
+  device.name = text.data();
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGetPCIBusId, text.data(), text.size() - 1, handle));
+  std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
+  device.pci_address = text.data();
+  device.supports_rdma = at_least(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 1);
+  device.exports_dmabuf = driver_.cuMemGetHandleForAddressRange == nullptr
+                              ? false
+                              : at_least(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED, 1);
+  device.rdma_writes_need_flush =
+      !at_least(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)
+           .value_or(false);
+  return device;
+}
+
+std::optional<Allocation> CudaRuntime::classify(const void* address) {
+  Allocation allocation{.runtime = this, .id = allocation_id(address)};
+  if (allocation.id == 0) return std::nullopt;
+  CUcontext owner = nullptr;
+  CUmemoryPool pool = nullptr;
+  unsigned managed = 0;
+  unsigned rdma_capable = 0;
+  if (!ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_CONTEXT, static_cast<void*>(&owner)},
+           Question{CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, static_cast<void*>(&pool)},
+           Question{CU_POINTER_ATTRIBUTE_IS_MANAGED, &managed},
+           Question{CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE, &rdma_capable},
+           Question{CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &allocation.device},
+           Question{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &allocation.base},
+           Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &allocation.length})) {
+    return std::nullopt;
+  }
+  allocation.device = std::clamp(allocation.device, 0, static_cast<int>(gpus_.size()) - 1);
+  if (managed != 0) {
+    allocation.kind = MemoryKind::managed;
+  } else if (pool != nullptr || owner == nullptr) {
+    // A graph's allocations name no pool, yet are no more fit for export than a pool's.
+    allocation.kind = pool == nullptr && is_vmm(address) ? MemoryKind::vmm : MemoryKind::pool;
+  }
+  allocation.rdma_capable =
+      rdma_capable != 0 && (allocation.kind == MemoryKind::device || allocation.kind == MemoryKind::vmm);
+
+  // Without a context it is GPU memory all the same, and the copies will say what is wrong.
+  const auto context = owner != nullptr ? Context::identify(driver_, owner) : context_on(allocation.device);
+  if (context) {
+    allocation.context_handle = context->handle;
+    allocation.context = context->id << 1 | (managed != 0 ? kManagedQueue : 0);
+  } else {
+    log::diag("cuda: {}", context.error().message);
+  }
+  if (allocation.kind == MemoryKind::vmm) narrow_to_chunk(address, allocation);
+  return allocation;
+}
+
+std::uint64_t CudaRuntime::allocation_id(const void* address) {
+  unsigned type = 0;
+  unsigned long long id = 0;
+  const bool known =
+      !driver_.process.inherited() && ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
+                                          Question{CU_POINTER_ATTRIBUTE_BUFFER_ID, &id});
+  return known && (type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED) ? id + 1 : 0;
+}
+
+bool CudaRuntime::is_vmm(const void* address) const {
+  CUmemGenericAllocationHandle handle = 0;
+  if (driver_.cuMemRetainAllocationHandle(&handle, const_cast<void*>(address)) != CUDA_SUCCESS) return false;
+  driver_.cuMemRelease(handle);
+  return true;
+}
+
+// The range attributes cover a whole reservation, mapped or not.
+void CudaRuntime::narrow_to_chunk(const void* address, Allocation& allocation) const {
+  const ContextScope scope(driver_, context_of(allocation).handle);
+  CUdeviceptr base = 0;
+  std::size_t length = 0;
+  if (driver_.cuMemGetAddressRange(&base, &length, reinterpret_cast<CUdeviceptr>(address)) != CUDA_SUCCESS) {
+    base = reinterpret_cast<CUdeviceptr>(address);
+    length = 1;
+  }
+  allocation.base = base;
+  allocation.length = length;
+}
+
+std::optional<int> CudaRuntime::current_device() const {
+  CUdevice handle = 0;
+  if (driver_.cuCtxGetDevice(&handle) != CUDA_SUCCESS) return std::nullopt;
+  const auto gpu = std::ranges::find(gpus_, handle, &Gpu::handle);
+  return gpu == gpus_.end() ? std::nullopt : std::optional<int>(gpu - gpus_.begin());
+}
+
+bool CudaRuntime::primary_is_active(int device) const {
+  unsigned flags = 0;
+  int active = 0;
+  return driver_.cuDevicePrimaryCtxGetState(gpus_[device].handle, &flags, &active) == CUDA_SUCCESS &&
+         active != 0;
+}
+
+Result<Context> CudaRuntime::current_context() const {
+  CUcontext handle = nullptr;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetCurrent, &handle));
+  return Context::identify(driver_, handle);
+}
+
+// For memory that belongs to no context. A new one is the last resort: it costs hundreds of megabytes.
+Result<Context> CudaRuntime::context_on(int device) {
+  Gpu& gpu = gpus_[device];
+  const bool active = primary_is_active(device);
+  if (!active && current_device() == device) return current_context();
+  CUcontext primary = gpu.primary.load(std::memory_order_acquire);
+  if (primary == nullptr || !active) {
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDevicePrimaryCtxRetain, &primary, gpu.handle));
+    gpu.primary.store(primary, std::memory_order_release);
+  }
+  return Context::identify(driver_, primary);
+}
+
+Result<int> CudaRuntime::default_device() const {
+  if (const auto device = current_device()) return *device;
+  for (int device = 0; device < static_cast<int>(gpus_.size()); ++device) {
+    if (primary_is_active(device)) return device;
+  }
+  return fail(UCS_ERR_NO_DEVICE, "the process uses no NVIDIA GPU yet: select one before allocating on it");
+}
+
+Result<void*> CudaRuntime::allocate(int device, MemoryKind kind, std::size_t length) {
+  if (device >= static_cast<int>(gpus_.size()))
+    return fail(UCS_ERR_NO_DEVICE, "there is no NVIDIA GPU {}", device);
+  const auto chosen = device < 0 ? default_device() : Result<int>(device);
+  SKUA_TRY(chosen);
+  const auto context = current_device() == *chosen ? current_context() : context_on(*chosen);
+  SKUA_TRY(context);
+  const ContextScope scope(driver_, context->handle);
+  SKUA_TRY(scope);
+  CUdeviceptr address = 0;
+  SKUA_TRY(kind == MemoryKind::managed
+               ? SKUA_DRIVER_CALL(driver_, cuMemAllocManaged, &address, length, CU_MEM_ATTACH_GLOBAL)
+               : SKUA_DRIVER_CALL(driver_, cuMemAlloc, &address, length));
+  return reinterpret_cast<void*>(address);
+}
+
+Result<> CudaRuntime::free(void* address) {
+  if (driver_.process.inherited()) return {};
+  const auto allocation = classify(address);
+  if (!allocation) return fail(UCS_ERR_INVALID_ADDR, "{} is not CUDA memory", address);
+  const ContextScope scope(driver_, context_of(*allocation).handle);
+  SKUA_TRY(scope);
+  return SKUA_DRIVER_CALL(driver_, cuMemFree, reinterpret_cast<CUdeviceptr>(address));
+}
+
+Result<> CudaRuntime::prepare_for_rdma(const Allocation& allocation) {
+  if (allocation.kind == MemoryKind::managed) return {};
+  const ContextScope scope(driver_, context_of(allocation).handle);
+  SKUA_TRY(scope);
+  if (allocation.kind == MemoryKind::device) {
+    const unsigned on = 1;
+    return SKUA_DRIVER_CALL(driver_, cuPointerSetAttribute, &on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                            allocation.base);
+  }
+  if (driver_.cuCtxSetFlags == nullptr) {
+    return fail(UCS_ERR_UNSUPPORTED, "RDMA on VMM memory needs the driver of CUDA 12.1 or later");
+  }
+  unsigned flags = 0;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetFlags, &flags));
+  if ((flags & CU_CTX_SYNC_MEMOPS) != 0) return {};
+  return SKUA_DRIVER_CALL(driver_, cuCtxSetFlags, flags | CU_CTX_SYNC_MEMOPS);
+}
+
+Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_dmabuf(const Allocation& allocation,
+                                                           std::uintptr_t address, std::size_t length) {
+  // Not left to the driver to refuse: some kinds of memory crash it.
+  if (!allocation.rdma_capable) return fail(UCS_ERR_UNSUPPORTED, "this CUDA memory is not capable of RDMA");
+  if (devices_[allocation.device].exports_dmabuf == false) {
+    return fail(UCS_ERR_UNSUPPORTED, "the driver exports no dma-bufs for this GPU");
+  }
+  const ContextScope scope(driver_, context_of(allocation).handle);
+  SKUA_TRY(scope);
+  const std::uintptr_t page = sysconf(_SC_PAGESIZE);
+  const std::uintptr_t start = address / page * page;
+  const std::uintptr_t end = (address + length + page - 1) / page * page;
+  int descriptor = -1;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemGetHandleForAddressRange, &descriptor, start, end - start,
+                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
+  fcntl(descriptor, F_SETFD, FD_CLOEXEC);
+  return std::unique_ptr<Dmabuf>(std::make_unique<ExportedRange>(descriptor, address - start));
+}
+
+Result<std::unique_ptr<PinnedRange>> CudaRuntime::pin(const Allocation& user, void* host,
+                                                      std::size_t length) {
+  return pins_.share(host, length, [&] { return register_host(context_of(user), host, length); });
+}
+
+Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(Context context, void* host,
+                                                                std::size_t length) const {
+  const ContextScope scope(driver_, context.handle);
+  SKUA_TRY(scope);
+  unsigned type = 0;
+  std::uintptr_t base = 0;
+  std::size_t size = 0;
+  const auto address = reinterpret_cast<std::uintptr_t>(host);
+  const bool pinned_by_another = ask(driver_, host, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
+                                     Question{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &base},
+                                     Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &size}) &&
+                                 type == CU_MEMORYTYPE_HOST && base <= address &&
+                                 address + length <= base + size;
+  std::unique_ptr<PinnedRange> range;
+  if (pinned_by_another) {
+    range = std::make_unique<PinnedRange>();
+  } else {
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemHostRegister, host, length, CU_MEMHOSTREGISTER_PORTABLE));
+    range = std::make_unique<RegisteredRange>(driver_, context, host);
+  }
+  range->gpu_address = address;  // copies take the host's own address
+  return range;
+}
+
+Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_queue(const Allocation& user, Direction direction) {
+  Strategy strategy;
+  if ((user.context & kManagedQueue) != 0) strategy.max_word_bytes = 0;
+  return cuda::create_queue(driver_, context_of(user), direction, strategy);
+}
+
+Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_device_queue(const Allocation& destination,
+                                                                    const Allocation& /*source*/) {
+  return cuda::create_queue(driver_, context_of(destination), Direction::to_device,
+                            {.max_word_bytes = 0, .max_row_bytes = 0});
+}
+
+Result<std::unique_ptr<Runtime>> open() {
+  auto runtime = std::make_unique<CudaRuntime>();
+  SKUA_TRY(runtime->open());
+  return std::unique_ptr<Runtime>(std::move(runtime));
+}
+
+}  // namespace
+
+const Vendor kVendor = {"cuda", UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED, open};
+
+}  // namespace skua::md::cuda

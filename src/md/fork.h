@@ -1,0 +1,18 @@
+#pragma once
+
+// GPU drivers do not survive fork(). A child leaves what it inherited alone, for it is still its parent's.
+namespace skua::md {
+
+// Tells a process from its children.
+class ProcessMark {
+ public:
+  ProcessMark();
+
+  // Whether the mark was made before a fork() of which this process is the child.
+  bool inherited() const;
+
+ private:
+  unsigned generation_;
+};
+
+}  // namespace skua::md

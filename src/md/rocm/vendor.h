@@ -1,0 +1,9 @@
+#pragma once
+
+#include "md/runtime.h"
+
+namespace skua::md::rocm {
+
+extern const Vendor kVendor;
+
+}  // namespace skua::md::rocm
