@@ -13,3 +13,22 @@ endif
 if HAVE_HIP
 libbenchmemory_la_SOURCES += bench/memory/hip.cc
 endif
+
+if HAVE_TOOLS
+bin_PROGRAMS += skua_perftest
+skua_perftest_CPPFLAGS = $(BENCH_CPPFLAGS)
+skua_perftest_LDADD = libbenchmemory.la -lucp -lucs $(FMT_LIBS)
+skua_perftest_SOURCES = \
+	bench/perftest/control.cc bench/perftest/control.h \
+	bench/perftest/exchange.cc bench/perftest/exchange.h \
+	bench/perftest/link.cc bench/perftest/link.h \
+	bench/perftest/local_peer.cc bench/perftest/local_peer.h \
+	bench/perftest/main.cc \
+	bench/perftest/meter.cc bench/perftest/meter.h \
+	bench/perftest/options.cc bench/perftest/options.h \
+	bench/perftest/plan.h \
+	bench/perftest/report.cc bench/perftest/report.h \
+	bench/perftest/session.cc bench/perftest/session.h \
+	bench/perftest/slots.cc bench/perftest/slots.h \
+	bench/perftest/watchdog.cc bench/perftest/watchdog.h
+endif
