@@ -22,6 +22,7 @@ check_PROGRAMS =
 lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 check_LTLIBRARIES =
+dist_man_MANS =
 EXTRA_DIST = LICENSE
 
 include src/base/Makefile.inc

@@ -32,3 +32,10 @@ skua_perftest_SOURCES = \
 	bench/perftest/slots.cc bench/perftest/slots.h \
 	bench/perftest/watchdog.cc bench/perftest/watchdog.h
 endif
+
+dist_man_MANS += docs/man/skua_perftest.1
+
+check_LTLIBRARIES += libskuatamper.la
+libskuatamper_la_SOURCES = test/perftest/tamper.cc
+libskuatamper_la_LDFLAGS = -module -avoid-version -rpath $(abs_builddir)
+libskuatamper_la_LIBADD = -ldl
