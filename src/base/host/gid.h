@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace skua::host {
 
@@ -20,5 +21,10 @@ struct Gid {
 std::optional<Gid> choose_gid(std::span<const Gid> table);
 
 std::string to_string(const GidAddress& address);
+std::optional<GidAddress> parse_gid(std::string_view text);
+
+// Better kinds come first.
+enum class GidKind : std::uint8_t { ipv4, ipv6, link_local, hole };
+GidKind kind_of(const GidAddress& address);
 
 }  // namespace skua::host
