@@ -25,3 +25,11 @@ libmdrocm_la_SOURCES = \
 	src/md/rocm/runtime.cc src/md/rocm/vendor.h
 endif
 noinst_LTLIBRARIES += $(VENDOR_LIBS)
+
+# The rules need no vendor header: a snapshot of any host can be judged with any build.
+libskuacore_la_SOURCES += \
+	src/md/cuda/route_rules.cc src/md/rocm/route_rules.cc \
+	src/md/route_decision.cc src/md/route_decision.h \
+	src/md/route_path.cc src/md/route_path.h \
+	src/md/route_plan.cc src/md/route_plan.h \
+	src/md/route_reason.h

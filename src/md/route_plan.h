@@ -6,17 +6,12 @@
 #include <vector>
 
 #include "base/settings.h"
+#include "md/route_reason.h"
 #include "md/runtime.h"
 
 // The route decision as the transports see it, on the host that they run on. Host facts are collected
 // once a process, and only when an answer depends on them. Any thread may call.
 namespace skua::md {
-
-struct Reason {
-  std::string code;  // stable; explained in docs/troubleshooting.md
-  std::string text;
-  std::string fix;
-};
 
 // What verbs says of a NIC.
 struct NicAnswers {

@@ -114,7 +114,8 @@ std::string to_text(const KernelConfig& config) {
   std::string text;
   if (!config.version.empty()) text = fmt::format("# Linux/any {} Kernel Configuration\n", config.version);
   text += option(kP2pdmaOption, config.p2pdma);
-  if (config.move_notify != State::unknown) text += option(kMoveNotifyOption, config.move_notify == State::yes);
+  if (config.move_notify != State::unknown)
+    text += option(kMoveNotifyOption, config.move_notify == State::yes);
   return text;
 }
 

@@ -38,7 +38,8 @@ Fact collect_peer_memory(Root& root, const GpuFamily& family) {
     for (const char* top : {"/sys/kernel/mm", "/sys/kernel", "/sys"})
       paths.push_back(fmt::format("{}/memory_peers/{}/version", top, client));
   }
-  for (const char* module : family.peer_modules) paths.push_back(fmt::format("/sys/module/{}/version", module));
+  for (const char* module : family.peer_modules)
+    paths.push_back(fmt::format("/sys/module/{}/version", module));
 
   Fact fact{State::no, ""};
   for (const std::string& path : paths) {
@@ -163,7 +164,8 @@ Limits collect_limits(Root& root) {
     limits.memlock_bytes = limit.rlim_cur;
   root.read_lines("/proc/self/status", [&](Line line) {
     auto [key, value] = field_of(line);
-    if (key == "CapEff") limits.may_exceed_memlock = (to_number(value, 16).value_or(0) >> CAP_IPC_LOCK & 1) != 0;
+    if (key == "CapEff")
+      limits.may_exceed_memlock = (to_number(value, 16).value_or(0) >> CAP_IPC_LOCK & 1) != 0;
     if (key == "Seccomp") limits.seccomp = value != "0";
     if (key == "VmPin") limits.pinned_bytes = to_number(take_word(value)).value_or(0) << 10;
     return true;

@@ -98,7 +98,8 @@ Result<Root::Found> Root::find(const std::string& path, std::string_view mount) 
     if (lstat((directory_ + next).c_str(), &status) != 0) {
       const Error error = from_errno();
       const bool in_target = hops > 0 && rest.size() >= after_links;
-      return in_target && error.status == UCS_ERR_NO_ELEM ? unusable("a link to nothing under the root") : error;
+      return in_target && error.status == UCS_ERR_NO_ELEM ? unusable("a link to nothing under the root")
+                                                          : error;
     }
     if (!S_ISLNK(status.st_mode)) {
       found = {next, status.st_mode};

@@ -1,0 +1,43 @@
+#include "md/route_decision.h"
+
+namespace skua::md {
+namespace {
+
+constexpr const char* kPeerClients[] = {"nv_mem", "nv_mem_nc"};
+constexpr const char* kPeerModules[] = {"nvidia_peermem", "nv_peer_mem"};
+constexpr const char* kOpenModuleFix = "install NVIDIA's open kernel modules (package nvidia-open)";
+constexpr int kKernelNotSupported = 524;  // ENOTSUPP, which no header for user space has
+
+// Neither kernel option matters, and the device's own attributes outrank the kind of module.
+std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
+  if (pairing.device.exports_dmabuf) return {};
+  const std::string& banner = pairing.stack.banner;
+  if (banner.find("Kernel Module") != std::string::npos && banner.find("Open") == std::string::npos) {
+    return {
+        cannot("nvidia-closed-module", "NVIDIA's closed kernel module exports no dma-buf", kOpenModuleFix)};
+  }
+  return {unknown("gpu-attributes-unknown", "the driver has not said whether this GPU exports dma-bufs",
+                  "run skua_info on the host, with the GPU's runtime installed")};
+}
+
+}  // namespace
+
+constinit const RouteRules kCudaRouteRules{
+    .family = {.name = "cuda",
+               .pci_vendor = 0x10de,
+               .module = "nvidia",
+               .banner_path = "/proc/driver/nvidia/version",
+               .memory_attribute = nullptr,
+               .visible_attribute = nullptr,
+               .peer_clients = kPeerClients,
+               .peer_modules = kPeerModules},
+    .maker = "NVIDIA",
+    .dmabuf_needs_host_facts = false,
+    .dmabuf_reasons = dmabuf_reasons,
+    .export_fix = kOpenModuleFix,
+    .rdma_fix = "none: NVIDIA leaves it off on GeForce cards, and no supported switch changes that",
+    .peer_memory_fix = "sudo modprobe nvidia_peermem (needs the RDMA stack of DOCA or MLNX_OFED)",
+    .topology_errno = kKernelNotSupported,
+};
+
+}  // namespace skua::md
