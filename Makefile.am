@@ -19,6 +19,7 @@ CORE_LIBS = -luct -lucs -lucm $(FMT_LIBS)
 
 bin_PROGRAMS =
 check_PROGRAMS =
+noinst_PROGRAMS =
 lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 check_LTLIBRARIES =

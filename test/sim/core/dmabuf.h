@@ -1,0 +1,17 @@
+#pragma once
+
+#include "sim/core/memory.h"
+
+namespace skua::sim {
+
+// A udmabuf of whole pages of device memory; where the kernel has none, a stand-in of the same size.
+// It keeps the memory alive until its last descriptor is closed. Returns -1 on failure.
+int export_dmabuf(const Extents& extents);
+
+// Null unless `fd` refers to an export of this process.
+const Extents* find_dmabuf(int fd);
+
+// Applications close dma-bufs with close(), which a driver does not see.
+void forget_closed_dmabufs();
+
+}  // namespace skua::sim
