@@ -1,5 +1,8 @@
 libskuacore_la_SOURCES += src/md/runtime.h src/md/vendors.cc src/md/vendors.h
 libskuacore_la_SOURCES += \
+	src/md/allocation_ledger.cc src/md/allocation_ledger.h \
+	src/md/gpu_domain.cc src/md/gpu_domain.h \
+	src/md/host_registration.cc src/md/host_registration.h \
 	src/md/blocking_copier.cc src/md/blocking_copier.h \
 	src/md/fork.cc src/md/fork.h \
 	src/md/shared_pins.cc src/md/shared_pins.h \

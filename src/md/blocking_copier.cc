@@ -7,6 +7,8 @@
 #include <cerrno>
 #include <cstring>
 
+#include "base/log.h"
+
 namespace skua::md {
 namespace {
 
@@ -91,10 +93,13 @@ Result<> BlockingCopier::copy(const Allocation& allocation, Direction direction,
                               std::uintptr_t device, std::size_t length) {
   if (length == 0) return {};
   auto lane = take_lane(allocation, direction);
-  SKUA_TRY(lane);
-  SKUA_TRY((*lane)->copy(host, device, length));  // a lane that failed is not used again
-  put_back(std::move(*lane));
-  return {};
+  auto copied = lane ? (*lane)->copy(host, device, length) : lane.error();
+  if (copied) {
+    put_back(std::move(*lane));
+  } else if (log::first_time(copied.error().message)) {
+    log::diag("{}; trying the driver's own, slower copy", copied.error().message);
+  }
+  return copied;
 }
 
 Result<std::unique_ptr<BlockingCopier::Lane>> BlockingCopier::take_lane(const Allocation& allocation,

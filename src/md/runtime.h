@@ -141,6 +141,10 @@ struct Vendor {
   ucs_memory_type_t managed_type;
   // Loads the driver. The error says why there is no GPU to use.
   Result<std::unique_ptr<Runtime>> (*open)();
+  // The device name of UCX's own copy transport. Sharing it keeps UCP to one copy lane for both.
+  const char* copy_device = name;
+  // Whether our copies have been measured to beat that transport's, and so should be chosen over it.
+  bool outranks_stock = false;
 };
 
 }  // namespace skua::md

@@ -1,0 +1,1 @@
+include src/tl/copy/Makefile.inc

@@ -73,6 +73,11 @@ struct PackParameters {
 // From 1.22 the caller's struct goes on after the public one, with flags that UCX presets to "registrable".
 using MemoryAttributes = uct_md_mem_attr_t;
 
+struct FlaggedMemoryAttributes : MemoryAttributes {
+  static constexpr unsigned kFlags = 6;
+  std::uint8_t mem_flags;
+};
+
 struct DomainOperations {
   void (*close)(Domain*);
   ucs_status_t (*query)(Domain*, DomainAttributes*);

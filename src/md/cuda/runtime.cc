@@ -89,9 +89,7 @@ class CudaRuntime final : public Runtime {
   Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& destination,
                                                          const Allocation& source) override;
   Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,
-                std::size_t length) override {
-    return copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length);
-  }
+                std::size_t length) override;
 
  private:
   struct Gpu {
@@ -371,6 +369,23 @@ Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_device_queue(const Alloca
                             {.max_word_bytes = 0, .max_row_bytes = 0});
 }
 
+Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, void* host,
+                           std::uintptr_t device, std::size_t length) {
+  if (copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length)) return {};
+  // UCP aborts when a blocking copy fails, so try the way that needs no pinned memory.
+  const ContextScope scope(driver_, context_of(allocation).handle);
+  SKUA_TRY(scope);
+  const auto near = reinterpret_cast<CUdeviceptr>(host);
+  const bool inward = direction == Direction::to_device;
+  CUstream stream = nullptr;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, 0));
+  auto copied = SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, inward ? device : near, inward ? near : device,
+                                 length, stream);
+  if (copied) copied = SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, stream);
+  driver_.cuStreamDestroy(stream);
+  return copied;
+}
+
 Result<std::unique_ptr<Runtime>> open() {
   auto runtime = std::make_unique<CudaRuntime>();
   SKUA_TRY(runtime->open());
@@ -379,6 +394,6 @@ Result<std::unique_ptr<Runtime>> open() {
 
 }  // namespace
 
-const Vendor kVendor = {"cuda", UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED, open};
+const Vendor kVendor = {"cuda", UCS_MEMORY_TYPE_CUDA, UCS_MEMORY_TYPE_CUDA_MANAGED, open, "cuda", true};
 
 }  // namespace skua::md::cuda

@@ -13,6 +13,7 @@
   X(hsa_system_get_info)                    \
   X(hsa_iterate_agents)                     \
   X(hsa_agent_get_info)                     \
+  X(hsa_memory_copy)                        \
   X(hsa_signal_create)                      \
   X(hsa_signal_destroy)                     \
   X(hsa_signal_store_screlease)             \

@@ -84,9 +84,7 @@ class RocmRuntime final : public Runtime {
   Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& destination,
                                                          const Allocation& source) override;
   Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,
-                std::size_t length) override {
-    return copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length);
-  }
+                std::size_t length) override;
 
  private:
   Result<> ask(hsa_agent_t agent, int attribute, void* answer) const {
@@ -244,6 +242,15 @@ Result<std::unique_ptr<CopyQueue>> RocmRuntime::create_device_queue(const Alloca
   return rocm::create_queue(driver_, gpus_[destination.device], gpus_[source.device], Direction::to_device);
 }
 
+Result<> RocmRuntime::copy(const Allocation& allocation, Direction direction, void* host,
+                           std::uintptr_t device, std::size_t length) {
+  if (copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length)) return {};
+  // UCP aborts when a blocking copy fails, so try the runtime's own way.
+  auto* on_gpu = reinterpret_cast<void*>(device);
+  const bool inward = direction == Direction::to_device;
+  return SKUA_DRIVER_CALL(driver_, hsa_memory_copy, inward ? on_gpu : host, inward ? host : on_gpu, length);
+}
+
 Result<std::unique_ptr<Runtime>> open() {
   auto runtime = std::make_unique<RocmRuntime>();
   SKUA_TRY(runtime->open());
@@ -252,6 +259,6 @@ Result<std::unique_ptr<Runtime>> open() {
 
 }  // namespace
 
-const Vendor kVendor = {"rocm", UCS_MEMORY_TYPE_ROCM, UCS_MEMORY_TYPE_ROCM_MANAGED, open};
+const Vendor kVendor = {"rocm", UCS_MEMORY_TYPE_ROCM, UCS_MEMORY_TYPE_ROCM_MANAGED, open, "rocm_cpy"};
 
 }  // namespace skua::md::rocm

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <ucs/memory/memtype_cache.h>
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+
+#include "base/ucx/abi.h"
+
+// What UCX keeps about GPU memory outside any memory domain: its caches, its hooks and its topology.
+namespace skua::ucx {
+
+struct MemoryRange {
+  std::uintptr_t base;
+  std::size_t length;
+  ucs_memory_type_t type;
+  ucs_sys_device_t device = UCS_SYS_DEVICE_ID_UNKNOWN;
+  bool registrable = true;  // otherwise UCX 1.22 keeps it from its own InfiniBand domains
+};
+
+// Drops the range from UCX's registration caches and its memory-type cache.
+void report_free(const MemoryRange& range);
+
+// Answers what `attributes` asks for, except the dma-buf, and tells the memory-type cache.
+void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes);
+
+// Whether UCX's own allocation hooks for "cuda" or "rocm" work in this process. Installs them if they can.
+bool hooks_are_live(const std::string& vendor);
+
+// Makes UCP ask the memory domains about each buffer, where a miss in the cache would mean "host".
+void disable_memory_type_cache();
+
+// A vendor's GPU number `index` in UCX's topology, under the id that UCX's own CUDA transports give it.
+ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index);
+
+}  // namespace skua::ucx

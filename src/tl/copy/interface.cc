@@ -1,0 +1,220 @@
+#include "tl/copy/interface.h"
+
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <climits>
+#include <cstring>
+
+#include "base/log.h"
+#include "base/ucx/endpoint_operations.h"
+#include "md/vendors.h"
+#include "tl/copy/endpoint.h"
+
+namespace skua::tl::copy {
+namespace {
+
+// Measured on an H100 behind PCIe 5. They serve for every GPU type, so that two unlike peers agree.
+constexpr ucx::Costs kBlockingCosts{6e-6, 0, 0, 0, {0, 8e9}};
+constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3e-6, {0, 28e9}};
+constexpr ucx::Costs kHostCosts{0.1e-6, 0, 0, 0, {0, 8e9}};
+constexpr double kWithinGpuBandwidth = 320e9;
+
+// UCP ranks copy transports by latency and bandwidth alone. These lose to UCX's own on both.
+constexpr double kModestLatency = 20e-6;
+constexpr double kModestBandwidth = 4e9;
+
+constexpr std::size_t kMaxIdleChannels = 32;
+constexpr std::size_t kRelayBytes = std::size_t{1} << 20;
+
+// Peers see this address too, and must not take it for their own.
+std::uint64_t unique_id(const void* interface) {
+  constexpr std::uint64_t kOdd = 0x9e3779b97f4a7c15;
+  const std::uint64_t now = std::chrono::system_clock::now().time_since_epoch().count();
+  return ((now * kOdd) ^ getpid()) * kOdd ^ reinterpret_cast<std::uintptr_t>(interface);
+}
+
+std::uintptr_t number(const std::byte* address) { return reinterpret_cast<std::uintptr_t>(address); }
+
+Result<> relay_through_host(const Interface::Transfer& transfer, const md::Allocation& destination,
+                            const md::Allocation& source) {
+  std::vector<std::byte> relay(std::min(transfer.length, kRelayBytes));
+  for (std::size_t at = 0; at < transfer.length; at += relay.size()) {
+    const std::size_t length = std::min(relay.size(), transfer.length - at);
+    SKUA_TRY(source.runtime->copy(source, md::Direction::to_host, relay.data(), number(transfer.source) + at,
+                                  length));
+    SKUA_TRY(destination.runtime->copy(destination, md::Direction::to_device, relay.data(),
+                                       number(transfer.destination) + at, length));
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArguments& arguments,
+                                                        bool outranks_stock) {
+  FileDescriptor never_ready(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
+  if (!never_ready) return system_failure("eventfd", errno);
+  return std::unique_ptr<ucx::Interface>(
+      std::make_unique<Interface>(arguments, outranks_stock, std::move(never_ready)));
+}
+
+Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock,
+                     FileDescriptor never_ready)
+    : ucx::Interface(arguments, ucx::endpoint_operations<Endpoint>()),
+      id_(unique_id(this)),
+      outranks_stock_(outranks_stock),
+      never_ready_(std::move(never_ready)) {
+  // Progress starts with the first channel, so that a job on host memory pays nothing for it.
+  ops.iface_progress_enable = [](uct_iface_h, unsigned) {};
+}
+
+void Interface::describe(uct_iface_attr_t& attributes) const {
+  attributes.iface_addr_len = sizeof id_;
+  attributes.cap.flags = UCT_IFACE_FLAG_CONNECT_TO_IFACE | UCT_IFACE_FLAG_PUT_SHORT |
+                         UCT_IFACE_FLAG_GET_SHORT | UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY |
+                         UCT_IFACE_FLAG_PENDING;
+  attributes.cap.event_flags =
+      UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
+  const auto allow = [](auto& limits) {
+    limits.max_short = UINT_MAX;
+    limits.max_zcopy = SIZE_MAX;
+    limits.opt_zcopy_align = limits.align_mtu = limits.max_iov = 1;
+  };
+  allow(attributes.cap.put);
+  allow(attributes.cap.get);
+  attributes.cap.am.opt_zcopy_align = attributes.cap.am.align_mtu = attributes.cap.am.max_iov = 1;
+  attributes.latency.c = outranks_stock_ ? kBlockingCosts.send_overhead : kModestLatency;
+  attributes.bandwidth.shared = outranks_stock_ ? kQueuedCosts.bandwidth.shared : kModestBandwidth;
+}
+
+void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const {
+  using ucx::abi::Operation;
+  const auto on_gpu = [](ucs_memory_type_t type) {
+    return type != UCS_MEMORY_TYPE_HOST && type != UCS_MEMORY_TYPE_UNKNOWN;
+  };
+  const bool blocking =
+      question.operation == Operation::put_short || question.operation == Operation::get_short;
+  costs = blocking ? kBlockingCosts : kQueuedCosts;
+  if (question.local_type == UCS_MEMORY_TYPE_HOST && question.remote_type == UCS_MEMORY_TYPE_HOST)
+    costs = kHostCosts;
+  if (on_gpu(question.local_type) && question.local_type == question.remote_type) {
+    costs.bandwidth.shared = kWithinGpuBandwidth;
+  }
+}
+
+void Interface::write_address(uct_iface_addr_t* address) const { std::memcpy(address, &id_, sizeof id_); }
+
+Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
+  const bool whole = peer.interface != nullptr && peer.interface_length.value_or(sizeof id_) >= sizeof id_;
+  if (whole && std::memcmp(peer.interface, &id_, sizeof id_) == 0) return {};
+  return fail(UCS_ERR_UNREACHABLE, "a copy transport reaches only its own worker");
+}
+
+Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress& /*peer*/) {
+  return std::unique_ptr<ucx::Endpoint>(std::make_unique<Endpoint>(*this));
+}
+
+ucs_status_t Interface::copy_now(const Transfer& transfer) {
+  if (transfer.length == 0) return UCS_OK;
+  return copy_now(transfer, {md::classify(transfer.destination), md::classify(transfer.source)});
+}
+
+ucs_status_t Interface::copy_now(const Transfer& transfer, const Ends& ends) {
+  const auto& [destination, source] = ends;
+  Result<> copied;
+  if (destination && source) {
+    if (Channel* channel = channel_for(ends)) {
+      channel->add({nullptr, number(transfer.source), number(transfer.destination), transfer.length},
+                   nullptr);
+      return channel->drain();
+    }
+    copied = relay_through_host(transfer, *destination, *source);
+  } else if (destination) {
+    copied = destination->runtime->copy(*destination, md::Direction::to_device, transfer.source,
+                                        number(transfer.destination), transfer.length);
+  } else if (source) {
+    copied = source->runtime->copy(*source, md::Direction::to_host, transfer.destination,
+                                   number(transfer.source), transfer.length);
+  } else {
+    std::memmove(transfer.destination, transfer.source, transfer.length);
+  }
+  return copied ? UCS_OK : log::report(copied.error());
+}
+
+// Host memory that is not pinned, and whatever else has no queue, is copied before the call returns.
+ucs_status_t Interface::start_copy(const Transfer& transfer, uct_completion_t* completion) {
+  if (transfer.length == 0) return UCS_OK;
+  const Ends ends{md::classify(transfer.destination), md::classify(transfer.source)};
+  const auto& gpu = ends.destination ? ends.destination : ends.source;
+  std::byte* const device = ends.destination ? transfer.destination : transfer.source;
+  std::byte* const other = ends.destination ? transfer.source : transfer.destination;
+  std::optional<std::uintptr_t> other_on_gpu;
+  if (ends.destination && ends.source) {
+    other_on_gpu = number(other);
+  } else if (gpu && transfer.registration != nullptr) {
+    other_on_gpu = transfer.registration->gpu_address(*gpu, other, transfer.length);
+  }
+  Channel* channel = other_on_gpu ? channel_for(ends) : nullptr;
+  if (channel == nullptr) return copy_now(transfer, ends);
+  channel->add({other, *other_on_gpu, number(device), transfer.length}, completion);
+  return UCS_INPROGRESS;
+}
+
+Channel* Interface::channel_for(const Ends& ends) {
+  const auto& [destination, source] = ends;
+  const md::Allocation& gpu = destination ? *destination : *source;
+  if (source && source->runtime != gpu.runtime) return nullptr;
+  const Channel::Key key{gpu.runtime, gpu.context, source ? source->context : 0, bool(source),
+                         bool(destination)};
+  for (const auto& channel : channels_) {
+    if (channel->key() == key && !channel->broken()) return channel.get();
+  }
+  auto queue = destination && source ? gpu.runtime->create_device_queue(*destination, *source)
+                                     : gpu.runtime->create_queue(gpu, destination ? md::Direction::to_device
+                                                                                  : md::Direction::to_host);
+  if (!queue) {
+    if (log::first_time(queue.error().message)) log::diag("{}; copies will block", queue.error().message);
+    return nullptr;
+  }
+  keep_progressing(true);
+  return channels_.emplace_back(std::make_unique<Channel>(key, std::move(*queue))).get();
+}
+
+unsigned Interface::progress() {
+  unsigned completed = 0;
+  for (std::size_t index = 0; index < channels_.size();) {  // a completion may add one
+    Channel& channel = *channels_[index];
+    if (!channel.idle()) completed += channel.progress();
+    if (channel.idle() && (channel.broken() || channels_.size() > kMaxIdleChannels)) {
+      channels_.erase(channels_.begin() + static_cast<std::ptrdiff_t>(index));
+    } else {
+      ++index;
+    }
+  }
+  return completed;
+}
+
+ucs_status_t Interface::flush_then(uct_completion_t* completion) {
+  ucs_status_t status = UCS_OK;
+  for (const auto& channel : channels_) {
+    if (channel->idle()) continue;
+    if (completion != nullptr) {
+      channel->add_flush(completion);
+      if (status == UCS_INPROGRESS) ++completion->count;  // the caller has counted one
+    }
+    status = UCS_INPROGRESS;
+  }
+  return status;
+}
+
+// A failure belongs to the copies that it ended, whose completions will report it.
+ucs_status_t Interface::fence() {
+  for (const auto& channel : channels_) channel->drain();
+  return UCS_OK;
+}
+
+}  // namespace skua::tl::copy

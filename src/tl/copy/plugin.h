@@ -1,0 +1,24 @@
+#pragma once
+
+#include "base/ucx/plugin.h"
+#include "md/runtime.h"
+#include "md/vendors.h"
+
+namespace skua::tl::copy {
+
+Result<std::unique_ptr<ucx::Domain>> open_domain(const md::Vendor& vendor, const Settings& settings);
+
+// The whole of a vendor's plugin: its memory domain and copy transport, both named `name`.
+template <const md::Vendor& kVendor>
+ucs_status_t load(const char* name) noexcept {
+  static const ucx::Plugin plugin{
+      .name = name,
+      .domain_names = [] { return std::vector<std::string>{plugin.name}; },
+      .open_domain = [](const std::string&,
+                        const Settings& settings) { return open_domain(kVendor, settings); },
+      .prepare = [] { md::add_vendor(kVendor); },
+  };
+  return ucx::load(plugin);
+}
+
+}  // namespace skua::tl::copy

@@ -1,0 +1,6 @@
+#include "md/rocm/vendor.h"
+#include "tl/copy/plugin.h"
+
+extern "C" ucs_status_t ucs_module_global_init() {
+  return skua::tl::copy::load<skua::md::rocm::kVendor>("skua_rocm");
+}
