@@ -18,8 +18,9 @@ libskuacore_la_LIBADD = $(CORE_LIBS) $(ZLIB_LIBS) -ldl
 CORE_LIBS = -luct -lucs -lucm $(FMT_LIBS)
 
 bin_PROGRAMS =
-check_PROGRAMS =
 noinst_PROGRAMS =
+STAGED_TOOLS =
+check_PROGRAMS =
 lib_LTLIBRARIES =
 noinst_LTLIBRARIES =
 check_LTLIBRARIES =
@@ -43,9 +44,9 @@ stage-libraries: $(plugin_LTLIBRARIES) $(lib_LTLIBRARIES)
 	@for la in $(plugin_LTLIBRARIES); do cp -u --remove-destination .libs/$${la%.la}.so.0 stage/lib/skua; done
 	@for la in $(lib_LTLIBRARIES) ; do cp -au --remove-destination .libs/$${la%.la}.so* stage/lib; done
 
-all-local: stage-libraries $(bin_PROGRAMS)
+all-local: stage-libraries $(bin_PROGRAMS) $(STAGED_TOOLS)
 	@$(MKDIR_P) stage/bin
-	@for program in $(bin_PROGRAMS) ; do \
+	@for program in $(bin_PROGRAMS) $(STAGED_TOOLS) ; do \
 	  test ! -e .libs/$$program || program=.libs/$$program; cp -u --remove-destination $$program stage/bin; \
 	done
 

@@ -1,4 +1,5 @@
-BENCH_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/bench
+# With -I, the script bench/compare would stand in for the standard header <compare>.
+BENCH_CPPFLAGS = $(AM_CPPFLAGS) -iquote $(srcdir)/bench
 
 noinst_LTLIBRARIES += libbenchmemory.la
 libbenchmemory_la_CPPFLAGS = $(BENCH_CPPFLAGS) $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS)
@@ -6,9 +7,10 @@ libbenchmemory_la_LIBADD = -ldl
 libbenchmemory_la_SOURCES = \
 	bench/memory/allocator.h \
 	bench/memory/buffer.cc bench/memory/buffer.h \
+	bench/memory/compute_load.h \
 	bench/memory/pattern.cc bench/memory/pattern.h
 if HAVE_CUDA
-libbenchmemory_la_SOURCES += bench/memory/cuda.cc
+libbenchmemory_la_SOURCES += bench/memory/cuda.cc bench/memory/cuda_driver.h bench/memory/cuda_load.cc
 endif
 if HAVE_HIP
 libbenchmemory_la_SOURCES += bench/memory/hip.cc
@@ -33,6 +35,15 @@ skua_perftest_SOURCES = \
 	bench/perftest/watchdog.cc bench/perftest/watchdog.h
 endif
 
+if HAVE_CUDA
+noinst_PROGRAMS += skua_limits
+STAGED_TOOLS += skua_limits
+skua_limits_CPPFLAGS = $(BENCH_CPPFLAGS) $(CUDA_CPPFLAGS)
+skua_limits_LDADD = libbenchmemory.la
+skua_limits_SOURCES = bench/limits/main.cc
+endif
+
+EXTRA_DIST += bench/compare $(addprefix bench/comparison/,cases.py parts.py plot.py report.py results.py tools.py)
 dist_man_MANS += docs/man/skua_perftest.1
 
 check_LTLIBRARIES += libskuatamper.la

@@ -11,6 +11,7 @@
 
 #include "config.h"
 #include "memory/allocator.h"
+#include "memory/compute_load.h"
 
 namespace skua::bench {
 namespace {
@@ -98,6 +99,12 @@ int device_count(Memory memory) noexcept {
 }
 
 void select_device(Memory memory, int device) { allocator_of(memory).select_device(device); }
+
+#ifndef HAVE_CUDA
+std::unique_ptr<ComputeLoad> start_compute_load(int) {
+  throw std::runtime_error("this program was built without the headers for cuda");
+}
+#endif
 
 Buffer::Buffer(Memory memory, std::size_t size, int device)
     : block_(allocator_of(memory).allocate(memory, std::max<std::size_t>(size, 1), device)),

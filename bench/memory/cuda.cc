@@ -1,28 +1,14 @@
-#include <cuda.h>
-
 #include <algorithm>
 #include <functional>
 #include <map>
 #include <mutex>
-#include <stdexcept>
-#include <string>
 
-#include "memory/allocator.h"
-
-#define DRIVER(function) SKUA_BENCH_FUNCTION(function, "libcuda.so.1")
-#define CALL(function, ...) check(#function, DRIVER(function)(__VA_ARGS__))
+#include "memory/cuda_driver.h"
 
 namespace skua::bench {
 namespace {
 
 constexpr std::size_t kMaxChunks = 16;
-
-void check(const char* call, CUresult result) {
-  if (result == CUDA_SUCCESS) return;
-  const char* name = nullptr;
-  DRIVER(cuGetErrorName)(result, &name);
-  throw std::runtime_error(std::string(call) + " failed: " + (name ? name : std::to_string(result)));
-}
 
 int count_devices() {
   int count = 0;

@@ -209,6 +209,7 @@ class Parser {
     });
     app_.add_flag("--verify", options_.verify, "Send fresh data in each message and check every byte");
     number("--seed", options_.seed, 0, UINT64_MAX, "Seed of the data (random)");
+    app_.add_flag("--compute", options_.compute, "Keep the client's NVIDIA GPU busy with kernels meanwhile");
     app_.add_flag("--json", options_.json, "Print one JSON object for each test and size");
   }
 

@@ -37,6 +37,7 @@ struct Options {
   bool sleep = false;
   bool peer_failure_mode = false;
   bool verify = false;
+  bool compute = false;
   bool json = false;
 
   bool is_client() const { return local || !host.empty(); }

@@ -68,6 +68,7 @@ struct Outcome {
   double median_seconds = 0;  // of one iteration
   std::uint64_t max_rss_kib = 0;
   RouteBytes bytes{};
+  double compute_speed = 0;  // of the kernels beside the transfers, against their speed alone
 };
 
 }  // namespace skua::perftest

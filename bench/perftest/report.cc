@@ -58,7 +58,7 @@ std::string memory_text(const Placement& placement) {
 
 double six_digits(double value) { return std::stod(fmt::format("{:.6g}", value)); }
 
-std::string json_line(const Case& setup, const Outcome& outcome) {
+std::string json_line(const Case& setup, const Outcome& outcome, bool compute) {
   const Rates rates = rates_of(setup, outcome);
   nlohmann::ordered_json line;
   line["test"] = setup.test->name;
@@ -70,15 +70,18 @@ std::string json_line(const Case& setup, const Outcome& outcome) {
   line["verified"] = setup.verify;
   line["max_rss_mib"] = six_digits(rates.rss_mib);
   for (std::size_t i = 0; i < kRouteNames.size(); ++i) line["bytes"][kRouteNames[i]] = outcome.bytes[i];
+  if (compute) line["compute_speed"] = six_digits(outcome.compute_speed);
   return line.dump() + '\n';
 }
 
-std::string table_row(const Case& setup, const Outcome& outcome) {
+std::string table_row(const Case& setup, const Outcome& outcome, bool compute) {
+  std::string remarks = routes_text(outcome.bytes);
+  if (compute) remarks += fmt::format("; kernels at {:.0f}%", 100 * outcome.compute_speed);
   const Rates rates = rates_of(setup, outcome);
   return fmt::format(kRow, setup.test->name, size_text(setup.size), outcome.iterations,
                      fmt::format("{:.2f}", rates.latency_us), fmt::format("{:.4f}", rates.gb_per_s),
                      fmt::format("{:.{}f}", rates.messages_per_s, rates.messages_per_s < 100 ? 2 : 0),
-                     std::lround(rates.rss_mib), routes_text(outcome.bytes));
+                     std::lround(rates.rss_mib), remarks);
 }
 
 }  // namespace
@@ -113,7 +116,7 @@ void Report::add(const Case& setup, const Outcome& outcome) {
   if (std::exchange(progress_on_screen_, false)) fmt::print(stderr, "\033[K");
   last_logged_ = 0;
   if (!options_.json && !std::exchange(heading_printed_, true)) print_heading();
-  fmt::print(output_, "{}", options_.json ? json_line(setup, outcome) : table_row(setup, outcome));
+  fmt::print(output_, "{}", (options_.json ? json_line : table_row)(setup, outcome, options_.compute));
   if (std::fflush(output_) != 0)
     throw std::system_error(errno, std::generic_category(), "cannot write results");
 }

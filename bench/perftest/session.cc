@@ -128,6 +128,7 @@ void Session::lead(Report& report) {
   control_.send(hello(connection, options_.peer_placement, options_.peer_memory_given));
   options_.peer_placement = placement_in(await_hello(control_));
   open_link(connection, options_.placement);
+  if (options_.compute) load_ = bench::start_compute_load(options_.placement.device);
 
   std::uint64_t seed = options_.seed;
   for (const Test* test : options_.tests) {
@@ -168,8 +169,10 @@ Outcome Session::lead_round(std::uint64_t iterations, const Meter::Progress& pro
   const RouteBytes before = bytes_so_far();
   Meter meter(iterations, progress);
   link_->tell({Kind::round, {iterations}});
+  if (load_) load_->restart_clock();
   exchange_->run(iterations, meter);
   Outcome outcome = meter.stop();
+  if (load_) outcome.compute_speed = load_->relative_speed();
 
   outcome.bytes = bytes_since(before);
   const Message peer = link_->await(Kind::usage);

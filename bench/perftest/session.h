@@ -2,6 +2,7 @@
 
 #include <optional>
 
+#include "memory/compute_load.h"
 #include "perftest/exchange.h"
 #include "perftest/options.h"
 #include "perftest/report.h"
@@ -32,6 +33,7 @@ class Session {
   Options& options_;
   Control& control_;
   Watchdog& watchdog_;
+  std::unique_ptr<bench::ComputeLoad> load_;
   std::optional<Link> link_;
   std::optional<Exchange> exchange_;
   std::string activity_;

@@ -1,0 +1,76 @@
+"""The raw results: one JSON object a line, written as soon as it is known."""
+
+import json
+import statistics
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TextIO
+
+Record = dict[str, Any]
+
+LOWER_IS_BETTER = ("latency_us", "start_up_ms", "rss_mib")
+
+
+class Unreadable(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Figure:
+    median: float
+    spread: float  # half the range of the samples, as a share of the median
+    samples: int
+
+
+def gain(metric: str, value: float, base: float) -> float:
+    """How many times better `value` is than `base`."""
+    return base / value if metric in LOWER_IS_BETTER else value / base
+
+
+class Results:
+    def __init__(self, file: TextIO | None = None) -> None:
+        self.records: list[Record] = []
+        self._file = file
+        self._start = time.monotonic()
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        results = cls()
+        lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
+        for number, line in enumerate(lines, 1):
+            try:
+                record = json.loads(line)
+            except ValueError:
+                if not line.strip() or number == len(lines):  # a killed run may end in half a line
+                    continue
+                record = None
+            if not isinstance(record, dict) or "part" not in record:
+                raise Unreadable(f"{path}, line {number}: not a result of this program")
+            results.records.append(record)
+        if not results.select(part="machine"):
+            raise Unreadable(f"{path} holds no run")
+        return results
+
+    def add(self, **record: Any) -> None:
+        self.records.append(record)
+        if self._file:
+            print(json.dumps(record), file=self._file, flush=True)
+        shown = (f"{key}={value:.4g}" if isinstance(value, float) else str(value)
+                 for key, value in record.items() if isinstance(value, (str, float)))
+        print(f"[{time.monotonic() - self._start:5.1f} s]", *shown, file=sys.stderr, flush=True)
+
+    def select(self, **wanted: Any) -> list[Record]:
+        return [r for r in self.records if all(r.get(key) == value for key, value in wanted.items())]
+
+    def figure(self, metric: str, **wanted: Any) -> Figure | None:
+        values = [record[metric] for record in self.select(**wanted) if record.get(metric)]
+        if not values:
+            return None
+        median = statistics.median(values)
+        return Figure(median, (max(values) - min(values)) / 2 / median, len(values))
+
+    def best(self, metric: str, configs: list[str], **wanted: Any) -> tuple[str, Figure] | None:
+        found = [(name, figure) for name in configs if (figure := self.figure(metric, config=name, **wanted))]
+        return max(found, key=lambda pair: gain(metric, pair[1].median, 1)) if found else None

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+namespace skua::bench {
+
+// Kernels that fill an NVIDIA GPU back to back, as an application's do, until the object goes.
+class ComputeLoad {
+ public:
+  virtual ~ComputeLoad() = default;
+
+  virtual void restart_clock() = 0;
+
+  // Since restart_clock(), as a fraction of the speed on an idle GPU. Throws if a kernel has failed.
+  virtual double relative_speed() const = 0;
+};
+
+// The GPU must be idle: this measures the kernels' speed alone.
+std::unique_ptr<ComputeLoad> start_compute_load(int device);
+
+}  // namespace skua::bench
