@@ -7,6 +7,7 @@ test/gtest/%.o: CXXFLAGS += -O0
 
 include test/gtest/base/host/Makefile.inc
 include test/gtest/md/Makefile.inc
+include test/gtest/sim/Makefile.inc
 include test/gtest/tl/Makefile.inc
 include test/gtest/tools/Makefile.inc
 endif

@@ -1,6 +1,7 @@
 # shellcheck shell=bash
-# What every suite sources first. A suite is a script that can be run by itself: those in vm/ move
-# into the Soft-RoCE machine, the others into a network namespace with loopback only.
+# What every suite sources first. A suite is a script that can be run by itself: those in a folder vm/
+# move into the Soft-RoCE machine, those in pair/ into the first of two joined machines, and the others
+# into a network namespace with loopback only.
 #
 #   check        NAME COMMAND...          passes if COMMAND succeeds
 #   check_output NAME PATTERN COMMAND...  ... and its output has a line that matches (grep -E)
@@ -17,7 +18,8 @@ top=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 build=${SKUA_BUILD:-$top/build}
 suite=$(realpath -- "$0")
 
-if [[ $suite == */vm/*.sh ]]; then
+if [[ ${suite%/*} == */vm || ${suite%/*} == */pair ]]; then
+    [[ ${suite%/*} == */vm ]] || export SKUA_VM_OPTIONS="-2 ${SKUA_VM_OPTIONS-}"
     [[ -e /run/skua-vm && -n ${SKUA_SUITE_READY-} ]] ||
         SKUA_SUITE_READY=1 exec "$top/contrib/with-build" --vm "$BASH" "$suite" "$@"
 elif [[ -z ${SKUA_SUITE_READY-} ]]; then

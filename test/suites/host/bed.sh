@@ -1,0 +1,63 @@
+#!/bin/bash
+# The simulated drivers, and the scripts on which the other suites rely.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../lib.sh"
+
+check_gtest "simulated drivers" with_build --sim cuda,rocm "$build/test_sim" --gtest_filter='-Verbs.*'
+
+check_output "UCX's allocation hooks patch the simulated driver" 'bistro: installed [1-9]' \
+    with_build --sim cuda env UCX_MEM_LOG_LEVEL=info UCX_TLS=self,sm ucx_info -p -u t
+
+one_test() { with_build --sim cuda,rocm env "$@" "$build/test_sim" --gtest_filter='*.AFreedAddress*'; }
+check_fails "the environment fails a call, and says so" 'skua-sim: calls=[0-9]+ failures=1 ' \
+    one_test SKUA_SIM_FAIL=cuMemAlloc:2 SKUA_SIM_REPORT=1
+
+refused() { # PATTERN COMMAND...
+    local status=0
+    "${@:2}" 2>"$scratch/errors" || status=$?
+    ((status == 125))
+    grep -E "$1" "$scratch/errors"
+}
+for setting in FAIL=cuInit:0 FAIL=cuInit=x NO_GDR=9 BAR_BYTES=1.5M CUDA_GPUS=-1; do
+    check "SKUA_SIM_$setting is refused" refused "SKUA_SIM_${setting%%=*} cannot be" one_test "SKUA_SIM_$setting"
+done
+check "with-build refuses an unknown vendor" refused 'takes cuda and rocm' with_build --sim intel true
+check "rdma-vm refuses a bad number" refused 'not a positive number' "$top/contrib/rdma-vm" -t 0 -- true
+
+nested() {
+    [[ $(with_build --sim cuda printenv LD_LIBRARY_PATH) == \
+        "$(with_build --sim cuda "$top/contrib/with-build" --sim cuda printenv LD_LIBRARY_PATH)" ]]
+}
+check "with-build nests" nested
+
+every_verdict() {
+    cat >"$scratch/suite.sh" <<END
+source $(printf %q "$top/test/suites/lib.sh")
+midway() { false; true; }
+check good true
+check midway midway
+check_output unmatched yes echo no
+check_fails succeeds '' true
+check_fails missing '' no-such-program
+limit=1 check slow sleep 100
+check_gtest empty true
+check_gtest mixed printf '%s\n' '[       OK ] a.b (0 ms)' '[  FAILED  ] a.c (0 ms)' '[  SKIPPED ] a.d (0 ms)'
+skip absent reason
+no-such-command
+:
+END
+    SKUA_ONLY='' bash "$scratch/suite.sh"
+}
+check_fails "a suite counts each kind of failure" ': 2 passed, 8 failed, 2 skipped$' every_verdict
+
+through_the_machine() {
+    local status=0
+    cd "$scratch"
+    mkdir kept
+    echo seen >input
+    # shellcheck disable=SC2016 # the guest expands it
+    WORD='a "b"' SKUA_VM_OPTIONS="-w kept" with_build --vm sh -c \
+        'cat input; echo "$WORD" >&2; touch kept/file lost; exit 9' >out 2>err || status=$?
+    [[ $status == 9 && $(<out) == seen && $(<err) == 'a "b"' && -e kept/file && ! -e lost ]]
+}
+limit=180 check "--vm passes files, environment, both streams and the status" through_the_machine
