@@ -1,0 +1,14 @@
+check_PROGRAMS += gpu_test
+gpu_test_CPPFLAGS = $(TEST_CPPFLAGS)
+gpu_test_LDFLAGS = $(TEST_LINK_FLAGS)
+gpu_test_LDADD = $(VENDOR_LIBS) libbenchmemory.la $(TEST_LIBS) -lucp
+gpu_test_SOURCES = \
+	test/gpu/cuda_application.h \
+	test/gtest/md/gpu_fixture.h \
+	test/gtest/md/runtime_test.cc
+
+check_PROGRAMS += copy_strategies
+copy_strategies_CPPFLAGS = $(TEST_CPPFLAGS)
+copy_strategies_LDFLAGS = $(TEST_LINK_FLAGS)
+copy_strategies_LDADD = libmdcuda.la libskuacore.la $(CORE_LIBS) -ldl
+copy_strategies_SOURCES = test/gpu/copy_strategies.cc test/gpu/cuda_application.h
