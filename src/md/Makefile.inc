@@ -36,3 +36,11 @@ libskuacore_la_SOURCES += \
 	src/md/route_path.cc src/md/route_path.h \
 	src/md/route_plan.cc src/md/route_plan.h \
 	src/md/route_reason.h
+
+libskuacore_la_SOURCES += \
+	src/md/registry/binding.cc src/md/registry/binding.h \
+	src/md/registry/idle_cache.cc src/md/registry/idle_cache.h \
+	src/md/registry/nic.h \
+	src/md/registry/registry.cc src/md/registry/registry.h \
+	src/md/registry/remote_key.cc src/md/registry/remote_key.h \
+	src/md/registry/route_choice.cc src/md/registry/route_choice.h

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstddef>
+#include <list>
+#include <map>
+#include <memory>
+
+#include "md/registry/binding.h"
+
+namespace skua::md {
+
+struct CacheLimits {
+  std::size_t entries = 1024;
+  std::size_t bytes = SIZE_MAX;
+};
+
+// GPU registrations that nobody holds, kept because making one takes a thousand times as long as
+// finding it. The one that has been idle longest goes first.
+class IdleCache {
+ public:
+  explicit IdleCache(CacheLimits limits) : limits_(limits) {}
+
+  void put(std::shared_ptr<Binding> binding);
+
+  // Only the very same range and rights will do: a peer must reach no more than was registered for it.
+  std::shared_ptr<Binding> take(Range range, std::uint64_t rights);
+
+  void drop_stale();
+  void clear();
+  bool empty() const { return by_age_.empty(); }
+
+ private:
+  using Ages = std::list<std::shared_ptr<Binding>>;
+  using Index = std::map<Range, Ages::iterator>;
+
+  std::shared_ptr<Binding> remove(Index::iterator entry);
+
+  CacheLimits limits_;
+  std::size_t bytes_ = 0;
+  Ages by_age_;
+  Index by_range_;
+};
+
+}  // namespace skua::md

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "base/counters.h"
+#include "base/file_descriptor.h"
+#include "base/settings.h"
+#include "md/registry/binding.h"
+#include "md/registry/idle_cache.h"
+#include "md/registry/remote_key.h"
+
+namespace skua::md {
+
+// A memory handle. UCP caches these and may miss a free, so the GPU memory behind one is checked on
+// each use, and bound again if it has changed.
+class Registration {
+ public:
+  // For host memory, whose access never changes and needs no lock. Otherwise null.
+  const Access* fixed_access() const { return fixed_access_; }
+
+ private:
+  friend class Registry;
+
+  Range range_;
+  std::uint64_t rights_ = 0;
+  const Access* fixed_access_ = nullptr;
+  std::vector<std::shared_ptr<Binding>> bindings_;  // the oldest first
+  std::size_t index_ = 0;                           // in Registry::live_
+  unsigned narrow_tries_ = 0;
+};
+
+// The memory that is registered with one wire's domain. Any thread may call.
+class Registry {
+ public:
+  // `nic` is null for a wire that stages everything, and otherwise outlives the registry.
+  Registry(Settings settings, Nic* nic, CacheLimits limits = {});
+  Registry(const Registry&) = delete;
+  Registry& operator=(const Registry&) = delete;
+  ~Registry();
+
+  // A buffer without a route is registered all the same: it is the transfers that then fail.
+  Result<Registration*> add(void* address, std::size_t length, std::uint64_t rights);
+  void remove(Registration* registration, bool invalidate);
+
+  // For a transfer that this side starts.
+  Result<Access> access(Registration& registration, std::uintptr_t address, std::size_t length);
+
+  // A null `address` stands for the whole registration.
+  Result<RemoteKey> key(Registration& registration, void* address, std::size_t length);
+
+  // For a peer's request: the live binding that `token` names, if it holds the range and grants `right`.
+  Result<std::shared_ptr<Binding>> admit(std::uint64_t token, std::uintptr_t address, std::size_t length,
+                                         std::uint64_t right);
+
+  // Releases what is held of memory that has been freed. A timer calls it too.
+  void sweep();
+
+  // Sweeps every registry of the process, and empties their caches.
+  static void drop_all_cached();
+
+  const Settings& settings() const { return settings_; }
+
+ private:
+  Binding& current_binding(Registration& registration, Range wanted);
+  Binding& bind(Registration& registration, Range wanted, Range limits);
+  void unbind(Binding& binding);
+  void unbind_dead(Registration& registration);
+  void announce_downgrade(Binding& binding);
+  void start_sweeping();
+
+  const Settings settings_;
+  Nic* const nic_;
+  std::mutex mutex_;
+  Counters counters_;
+  IdleCache cache_;
+  std::vector<std::unique_ptr<Registration>> live_;
+  std::unordered_map<std::uint64_t, std::shared_ptr<Binding>> by_token_;
+  FileDescriptor timer_;
+};
+
+}  // namespace skua::md

@@ -1,0 +1,81 @@
+#include "md/registry/route_choice.h"
+
+#include <cerrno>
+
+namespace skua::md {
+namespace {
+
+using Registered = Result<std::unique_ptr<NicMemory>>;
+
+Registered register_by(Route route, const Binding& binding, Nic& nic) {
+  const Allocation& allocation = binding.access.allocation;
+  const Range range = binding.range;
+  if (route != Route::host) SKUA_TRY(allocation.runtime->prepare_for_rdma(allocation));
+  if (route != Route::dmabuf) return nic.register_pointer(range.begin, range.length(), binding.access.rights);
+  const auto dmabuf = allocation.runtime->export_dmabuf(allocation, range.begin, range.length());
+  SKUA_TRY(dmabuf);
+  return nic.register_dmabuf(**dmabuf, range.begin, range.length(), binding.access.rights);
+}
+
+Reason explain_host_refusal(const Binding& binding, const Error& error) {
+  if (error.system_error == ENOMEM || error.system_error == EPERM) {
+    if (auto reason = explain_memlock(binding.range.length())) return *reason;
+  }
+  return {"host-registration-failed", "the NIC refused host memory: " + error.message,
+          "Use ordinary anonymous memory; the NIC cannot pin every mapping of a file or a device."};
+}
+
+bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<bool()>& make_room) {
+  Registered memory = register_by(route, binding, nic);
+  // Drivers report a full BAR under many names, so any failure earns a second try.
+  if (!memory && make_room()) memory = register_by(route, binding, nic);
+
+  Access& access = binding.access;
+  if (!memory) {
+    const Error& error = memory.error();
+    binding.lacked_room |= error.system_error == ENOMEM || error.status == UCS_ERR_NO_MEMORY;
+    binding.reasons.push_back(binding.is_gpu()
+                                  ? explain_refusal(route, access.allocation, nic.answers(), error)
+                                  : explain_host_refusal(binding, error));
+    return false;
+  }
+  binding.nic_memory = std::move(*memory);
+  access.route = route;
+  access.direct = true;
+  access.local_key = binding.nic_memory->local_key;
+  access.remote_key = binding.nic_memory->remote_key;
+  access.needs_flush =
+      binding.is_gpu() &&
+      (binding.nic_memory->relaxed_ordering ||
+       access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush);
+  return true;
+}
+
+Error refusal_of(const Binding& binding, const Nic* nic) {
+  std::string causes = nic == nullptr ? " This wire has no other route." : "";
+  for (const Reason& reason : binding.reasons) causes += fmt::format(" {} [{}]", reason.text, reason.code);
+  return fail(UCS_ERR_UNSUPPORTED, "a buffer cannot go zero-copy, and UCX_SKUA_ROUTES leaves out staged.{}",
+              causes);
+}
+
+}  // namespace
+
+void choose_route(Binding& binding, const Settings& settings, Nic* nic,
+                  const std::function<bool()>& make_room) {
+  if (!binding.is_gpu()) {
+    if (nic == nullptr || try_direct(Route::host, binding, *nic, make_room)) return;
+  } else if (nic != nullptr) {
+    RoutePlan plan = plan_routes(settings, binding.access.allocation, nic->answers());
+    binding.reasons = std::move(plan.reasons);
+    for (const Route route : plan.routes) {
+      if (route == Route::staged) break;
+      if (!try_direct(route, binding, *nic, make_room)) continue;
+      binding.reasons.clear();  // zero-copy by a later route is no downgrade
+      return;
+    }
+  }
+  if (binding.is_gpu()) binding.access.route = Route::staged;
+  if (!settings.allows(Route::staged)) binding.refusal = refusal_of(binding, nic);
+}
+
+}  // namespace skua::md
