@@ -1,0 +1,39 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+#include "base/result.h"
+
+// skua_shm's addresses, and what its sockets carry. docs/architecture.md has the layouts.
+namespace skua::shm {
+
+// A device address names the processes that can reach each other, and an interface address one worker.
+inline constexpr std::size_t kAddressSize = 9;
+std::array<std::byte, kAddressSize> encode_address(std::uint64_t name);
+Result<std::uint64_t> decode_address(std::span<const std::byte> bytes);
+
+struct Notice {
+  static constexpr std::size_t kSize = 16;
+
+  enum class Kind : std::uint8_t {
+    hello = 1,  // from the connecting side, with its segment and the rings
+    welcome,    // the answer, with the other segment
+    refusal,    // the other answer
+    wake,
+    goodbye,  // the hang-up that follows is no crash
+  };
+
+  Kind kind = Kind::wake;
+  std::uint32_t number = 0;  // the bell to ring for this connection, or the errno of a refusal
+  std::uint64_t worker = 0;
+
+  bool operator==(const Notice&) const = default;
+};
+
+std::array<std::byte, Notice::kSize> encode(const Notice& notice);
+Result<Notice> decode_notice(std::span<const std::byte> bytes);
+
+}  // namespace skua::shm

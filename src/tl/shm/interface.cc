@@ -1,0 +1,275 @@
+#include "tl/shm/interface.h"
+
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <ctime>
+
+#include "base/log.h"
+#include "base/random.h"
+#include "base/ucx/endpoint_operations.h"
+#include "tl/shm/costs.h"
+#include "tl/shm/endpoint.h"
+
+namespace skua::shm {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr unsigned kPollsPerClockRead = 16;
+constexpr std::chrono::microseconds kTendingInterval = 10ms;
+
+std::uint64_t coarse_ms() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec * 1000 + now.tv_nsec / 1'000'000;
+}
+
+Result<std::uint64_t> read_address(const void* address, std::optional<std::size_t> length) {
+  if (address == nullptr) return fail(UCS_ERR_INVALID_PARAM, "the peer's skua_shm address is missing");
+  return decode_address({static_cast<const std::byte*>(address), length.value_or(kAddressSize)});
+}
+
+FileDescriptor any_descriptor() { return FileDescriptor(eventfd(0, EFD_CLOEXEC)); }
+
+}  // namespace
+
+Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArguments& arguments) {
+  auto events = wire::Events::open();
+  SKUA_TRY(events);
+  auto interface = std::make_unique<Interface>(arguments, std::move(*events));
+  auto listener = Socket::listen(interface->name_);
+  SKUA_TRY(listener);
+  interface->listener_ = std::move(*listener);
+  SKUA_TRY(interface->events().watch(interface->listener_.fd(), &interface->listener_));
+  return std::unique_ptr<ucx::Interface>(std::move(interface));
+}
+
+Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events events)
+    : wire::Interface(arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
+                      {.open = [this] { return Result<stage::Pool*>(&segment_->pool()); }, .shared = true}),
+      name_(random_bits()),
+      neighbourhood_(neighbourhood()),
+      spare_(any_descriptor()) {}
+
+Interface::~Interface() {
+  connections_.clear();
+  shut_down();
+}
+
+void Interface::describe(uct_iface_attr_t& attributes) const {
+  auto& cap = attributes.cap;
+  cap.flags = UCT_IFACE_FLAG_AM_SHORT | UCT_IFACE_FLAG_AM_BCOPY | UCT_IFACE_FLAG_PUT_SHORT |
+              UCT_IFACE_FLAG_PUT_BCOPY | UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_BCOPY |
+              UCT_IFACE_FLAG_GET_ZCOPY | UCT_IFACE_FLAG_PENDING | UCT_IFACE_FLAG_CB_SYNC |
+              UCT_IFACE_FLAG_CONNECT_TO_IFACE | UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE |
+              UCT_IFACE_FLAG_EP_CHECK;
+  cap.event_flags = UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
+  cap.am.max_short = Endpoint::kMaxShort;
+  cap.am.max_iov = SIZE_MAX;
+  cap.put.max_short = Endpoint::kMaxShortPut;
+  cap.am.max_bcopy = cap.put.max_bcopy = cap.get.max_bcopy = Endpoint::kMaxBcopy;
+  cap.put.max_zcopy = cap.get.max_zcopy = SIZE_MAX;
+  cap.put.max_iov = cap.get.max_iov = 1;
+  cap.am.opt_zcopy_align = cap.put.opt_zcopy_align = cap.get.opt_zcopy_align = 1;
+  cap.am.align_mtu = cap.put.align_mtu = cap.get.align_mtu = 1;
+  attributes.device_addr_len = attributes.iface_addr_len = kAddressSize;
+  advertise_costs(domain().carries_host(), attributes);
+}
+
+void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const {
+  costs = costs_of(question);
+}
+
+void Interface::write_device_address(uct_device_addr_t* address) const {
+  std::memcpy(address, encode_address(neighbourhood_).data(), kAddressSize);
+}
+
+void Interface::write_address(uct_iface_addr_t* address) const {
+  std::memcpy(address, encode_address(name_).data(), kAddressSize);
+}
+
+Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
+  const auto theirs = read_address(peer.device, peer.device_length);
+  SKUA_TRY(theirs);
+  if (*theirs != neighbourhood_) return fail(UCS_ERR_UNREACHABLE, "another host, network namespace or user");
+  if (peer.interface != nullptr) SKUA_TRY(read_address(peer.interface, peer.interface_length));
+  return {};
+}
+
+Result<std::uint64_t> Interface::worker_at(const ucx::PeerAddress& peer) const {
+  SKUA_TRY(reaches(peer));
+  return read_address(peer.interface, peer.interface_length);
+}
+
+Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress& peer) {
+  const auto worker = worker_at(peer);
+  SKUA_TRY(worker);
+  return std::unique_ptr<ucx::Endpoint>(std::make_unique<Endpoint>(*this, *worker));
+}
+
+ucs_status_t Interface::flush(unsigned flags) {
+  const bool introduced = std::ranges::all_of(tended_, &Connection::is_introduced);
+  return introduced ? wire::Interface::flush(flags) : UCS_INPROGRESS;
+}
+
+Result<Connection*> Interface::dial(std::uint64_t peer, Endpoint& owner) {
+  SKUA_TRY(open_segment());
+  auto made = Connection::dial(*this, peer, owner);
+  SKUA_TRY(made);
+  Connection& connection = adopt(std::move(*made));
+  connection.tend(now_ms_);
+  if (connection.needs_tending()) tend_to(connection);
+  return &connection;
+}
+
+Result<> Interface::open_segment() {
+  if (segment_ != nullptr) return {};
+  auto segment = Segment::create(registry().settings().stage_bytes);
+  SKUA_TRY(segment);
+  segment_ = std::move(*segment);
+  doorbell_ = &segment_->doorbell();
+  // Nobody asks a worker that UCP believes to be armed before it sleeps.
+  doorbell_->fall_asleep();
+  keep_progressing(true);
+  return {};
+}
+
+// One mapping for all connections to a peer, so that its pool is pinned once.
+Result<std::shared_ptr<Segment>> Interface::segment_of(std::uint64_t peer, const FileDescriptor& fd) {
+  if (peer == name_) return segment_;
+  std::erase_if(peer_segments_, [](const auto& entry) { return entry.second.expired(); });
+  if (auto known = peer_segments_[peer].lock()) return known;
+  auto segment = Segment::attach(fd);
+  if (segment) peer_segments_[peer] = *segment;
+  return segment;
+}
+
+Connection& Interface::adopt(std::unique_ptr<Connection> connection) {
+  if (free_bells_.empty()) {
+    free_bells_.push_back(connections_.size());
+    connections_.emplace_back();
+  }
+  const std::uint32_t bell = connection->bell = free_bells_.back();
+  free_bells_.pop_back();
+  return *(connections_[bell] = std::move(connection));
+}
+
+void Interface::poll_ring_of(Connection& connection) {
+  connection.had_news = true;
+  if (connection.polled) return;
+  polled_.push_back(&connection);
+  connection.polled = true;
+}
+
+void Interface::tend_to(Connection& connection) {
+  if (connection.tended) return;
+  tended_.push_back(&connection);
+  connection.tended = true;
+  if (!progress_enabled()) events().wake_within(kTendingInterval);
+}
+
+unsigned Interface::poll() {
+  unsigned count = 0;
+  if (--polls_until_clock_ == 0) [[unlikely]] {
+    polls_until_clock_ = kPollsPerClockRead;
+    const std::uint64_t now = coarse_ms();
+    const bool ticked = std::exchange(now_ms_, now) != now;
+    if (ticked) stop_polling_quiet_rings();
+    if (std::exchange(sockets_due_, false) || ticked) {
+      count += read_sockets();
+      tend_connections();
+    }
+  }
+  if (doorbell_ != nullptr && doorbell_->has_rung()) [[unlikely]] {
+    ++count;
+    doorbell_->answer([&](std::size_t bell) {
+      for (; bell < connections_.size(); bell += Doorbell::kBells) {
+        if (connections_[bell] != nullptr) poll_ring_of(*connections_[bell]);
+      }
+    });
+  }
+  for (Connection* connection : polled_) {
+    if (!connection->has_news()) continue;
+    connection->had_news = true;
+    count += connection->read_ring();
+  }
+  return count;
+}
+
+bool Interface::prepare_to_sleep(unsigned /*events*/) {
+  sockets_due_ = true;
+  polls_until_clock_ = 1;
+  for (Connection* connection : polled_) connection->had_news = false;
+  stop_polling_quiet_rings();
+  if (!polled_.empty() || (doorbell_ != nullptr && !doorbell_->fall_asleep())) return false;
+  if (!tended_.empty()) events().wake_within(kTendingInterval);
+  epoll_event waiting[1];
+  return events().ready(waiting).empty();
+}
+
+unsigned Interface::read_sockets() {
+  unsigned count = 0;
+  epoll_event room[64];
+  for (const epoll_event& event : events().ready(room)) {
+    if (event.data.ptr == &listener_) {
+      for (unsigned left = std::size(room); left > 0 && accept_one() != 0; --left) ++count;
+    } else if (event.data.ptr != nullptr) {
+      count += static_cast<Connection*>(event.data.ptr)->read_socket();
+    }
+  }
+  return count;
+}
+
+unsigned Interface::accept_one() {
+  auto socket = listener_.accept();
+  const int error = socket ? 0 : socket.error().system_error;
+  if (error != 0 && error != EMFILE && error != ENFILE) return 0;
+
+  const auto refuse = [](const Socket& peer, const Error& why) {
+    (void)peer.send({Notice::Kind::refusal, static_cast<std::uint32_t>(why.system_error)});
+    if (log::first_time(why.message)) log::warn("skua_shm refused a connection: {}", why.message);
+    return 1U;
+  };
+  if (!socket) {
+    spare_.reset();
+    unsigned count = 0;
+    if (const auto unwanted = listener_.accept()) count = refuse(*unwanted, socket.error());
+    spare_ = any_descriptor();
+    return count;
+  }
+  if (!socket->is_same_user())
+    return refuse(*socket, {UCS_ERR_REJECTED, "it came from another user", EACCES});
+  if (const Result<> opened = open_segment(); !opened) return refuse(*socket, opened.error());
+  if (auto connection = Connection::answer(*this, std::move(*socket))) {
+    adopt(std::move(*connection)).read_socket();
+  } else {
+    log::report(connection.error());
+  }
+  return 1;
+}
+
+void Interface::stop_polling_quiet_rings() {
+  std::erase_if(polled_, [](Connection* connection) {
+    connection->polled = std::exchange(connection->had_news, false) || !connection->stop_polling();
+    return !connection->polled;
+  });
+}
+
+void Interface::tend_connections() {
+  for (Connection* connection : std::exchange(tended_, {})) {
+    connection->tend(now_ms_);
+    connection->tended = false;
+    if (connection->is_finished()) {
+      std::erase(polled_, connection);
+      free_bells_.push_back(connection->bell);
+      connections_[connection->bell].reset();
+    } else if (connection->needs_tending()) {
+      tend_to(*connection);
+    }
+  }
+}
+
+}  // namespace skua::shm

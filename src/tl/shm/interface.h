@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <unordered_map>
+#include <vector>
+
+#include "tl/shm/connection.h"
+#include "tl/wire/interface.h"
+
+namespace skua::shm {
+
+// A worker's end of skua_shm. It polls the rings that have had news lately and a doorbell for the rest, so
+// an idle progress call costs the same with any number of peers.
+class Interface final : public wire::Interface {
+ public:
+  static Result<std::unique_ptr<ucx::Interface>> open(const ucx::InterfaceArguments& arguments);
+  Interface(const ucx::InterfaceArguments& arguments, wire::Events events);
+  ~Interface() override;
+
+  void describe(uct_iface_attr_t& attributes) const override;
+  void estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const override;
+  void write_device_address(uct_device_addr_t* address) const override;
+  void write_address(uct_iface_addr_t* address) const override;
+  Result<> reaches(const ucx::PeerAddress& peer) const override;
+  Result<std::unique_ptr<ucx::Endpoint>> connect(const ucx::PeerAddress& peer) override;
+  ucs_status_t flush(unsigned flags) override;
+
+  Result<std::uint64_t> worker_at(const ucx::PeerAddress& peer) const;
+  Result<Connection*> dial(std::uint64_t peer, Endpoint& owner);
+
+  // For connections.
+  std::uint64_t name() const { return name_; }
+  int segment_fd() const { return segment_->fd(); }
+  Result<std::shared_ptr<Segment>> segment_of(std::uint64_t peer, const FileDescriptor& fd);
+  void poll_ring_of(Connection& connection);
+  void tend_to(Connection& connection);
+
+ private:
+  unsigned poll() override;
+  bool prepare_to_sleep(unsigned events) override;
+
+  Result<> open_segment();
+  Connection& adopt(std::unique_ptr<Connection> connection);
+  unsigned read_sockets();
+  unsigned accept_one();
+  void stop_polling_quiet_rings();
+  void tend_connections();
+
+  const std::uint64_t name_;
+  const std::uint64_t neighbourhood_;
+  Socket listener_;
+  FileDescriptor spare_;  // given up to say no when descriptors run out
+  std::shared_ptr<Segment> segment_;
+  Doorbell* doorbell_ = nullptr;
+  std::unordered_map<std::uint64_t, std::weak_ptr<Segment>> peer_segments_;
+
+  std::vector<std::unique_ptr<Connection>> connections_;  // by bell, with holes
+  std::vector<std::uint32_t> free_bells_;
+  std::vector<Connection*> polled_;
+  std::vector<Connection*> tended_;
+
+  unsigned polls_until_clock_ = 1;
+  bool sockets_due_ = false;
+  std::uint64_t now_ms_ = 0;
+};
+
+}  // namespace skua::shm

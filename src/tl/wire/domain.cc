@@ -1,0 +1,75 @@
+#include "tl/wire/domain.h"
+
+#include <ucs/config/parser.h>
+
+#include <string>
+
+namespace skua::wire {
+namespace {
+
+// Whichever GPUs this process has: both sides of a connection must choose their lanes alike.
+constexpr std::uint64_t kGpuTypes = UCS_BIT(UCS_MEMORY_TYPE_CUDA) | UCS_BIT(UCS_MEMORY_TYPE_CUDA_MANAGED) |
+                                    UCS_BIT(UCS_MEMORY_TYPE_ROCM) | UCS_BIT(UCS_MEMORY_TYPE_ROCM_MANAGED);
+
+}  // namespace
+
+bool is_chosen(std::string_view transport) {
+  // Through UCX's parser, which reads its configuration files too.
+  static ucs_config_field_t table[] = {{"TLS", "all", "", 0, UCS_CONFIG_TYPE_STRING}, {}};
+  ucs_config_global_list_entry_t entry{};
+  entry.name = "skua";
+  entry.table = table;
+  entry.size = sizeof(char*);
+  char* value = nullptr;
+  if (ucs_config_parser_fill_opts(&value, &entry, UCS_DEFAULT_ENV_PREFIX, 0) != UCS_OK) return false;
+  const std::string list = fmt::format(",{},", value);
+  ucs_config_parser_release_opts(&value, table);
+  const auto has = [&](const char* before) {
+    return list.find(fmt::format("{}{},", before, transport)) != list.npos;
+  };
+  return !list.starts_with(",^") && (has(",") || has(",\\"));
+}
+
+Domain::Domain(const Settings& settings, bool carries_host, std::unique_ptr<md::Nic> nic,
+               md::CacheLimits limits)
+    : carries_host_(carries_host), nic_(std::move(nic)), registry_(settings, nic_.get(), limits) {}
+
+void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
+  attributes.flags = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY |
+                     UCT_MD_FLAG_INVALIDATE | ucx::abi::kDomainInvalidatesRma |
+                     ucx::abi::kDomainInvalidatesAtomics;
+  attributes.reg_mem_types = kGpuTypes | (carries_host_ ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
+  attributes.cache_mem_types = attributes.reg_mem_types;
+  attributes.access_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
+  attributes.rkey_packed_size = md::RemoteKey::kPackedSize;
+  attributes.reg_cost = {nic_ != nullptr ? 16e-6 : 0.3e-6, nic_ != nullptr ? 0.06e-9 : 0};
+}
+
+Result<uct_mem_h> Domain::register_memory(void* address, std::size_t length, std::uint64_t flags) {
+  const auto registration = registry_.add(address, length, flags);
+  SKUA_TRY(registration);
+  return static_cast<uct_mem_h>(*registration);
+}
+
+Result<> Domain::deregister_memory(uct_mem_h handle, uct_completion_t* invalidated) {
+  registry_.remove(static_cast<md::Registration*>(handle), invalidated != nullptr);
+  ucx::complete(invalidated, UCS_OK);
+  return {};
+}
+
+Result<> Domain::pack_key(uct_mem_h handle, void* address, std::size_t length, void* packed) {
+  const auto key = registry_.key(*static_cast<md::Registration*>(handle), address, length);
+  SKUA_TRY(key);
+  key->pack(static_cast<std::byte*>(packed));
+  return {};
+}
+
+Result<uct_rkey_t> Domain::unpack_key(const void* packed) {
+  const auto key = md::RemoteKey::unpack(static_cast<const std::byte*>(packed));
+  SKUA_TRY(key);
+  return key->bits();
+}
+
+int Domain::compare_keys(uct_rkey_t left, uct_rkey_t right) { return left < right ? -1 : int{left > right}; }
+
+}  // namespace skua::wire

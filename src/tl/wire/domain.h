@@ -1,0 +1,41 @@
+#pragma once
+
+#include <memory>
+
+#include "base/ucx/domain.h"
+#include "base/ucx/plugin.h"
+#include "md/registry/registry.h"
+
+namespace skua::wire {
+
+// Whether UCX_TLS names `transport`. A wire that is merely loaded takes GPU traffic only.
+bool is_chosen(std::string_view transport);
+
+// What the domains of all wires do alike: registration and keys.
+class Domain : public ucx::Domain {
+ public:
+  // `nic` is null for a wire that stages everything.
+  Domain(const Settings& settings, bool carries_host, std::unique_ptr<md::Nic> nic = nullptr,
+         md::CacheLimits limits = {});
+
+  void describe(ucx::abi::DomainAttributes& attributes) const override;
+  Result<uct_mem_h> register_memory(void* address, std::size_t length, std::uint64_t flags) override;
+  Result<> deregister_memory(uct_mem_h handle, uct_completion_t* invalidated) override;
+  Result<> pack_key(uct_mem_h handle, void* address, std::size_t length, void* packed) override;
+
+  md::Registry& registry() { return registry_; }
+  const md::Registry& registry() const { return registry_; }
+  md::Nic* nic() const { return nic_.get(); }
+  bool carries_host() const { return carries_host_; }
+
+  // For a Plugin. A uct_rkey_t is a md::RemoteKey's bits.
+  static Result<uct_rkey_t> unpack_key(const void* packed);
+  static int compare_keys(uct_rkey_t left, uct_rkey_t right);
+
+ private:
+  bool carries_host_;
+  std::unique_ptr<md::Nic> nic_;
+  md::Registry registry_;
+};
+
+}  // namespace skua::wire

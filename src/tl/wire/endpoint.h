@@ -1,0 +1,89 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "base/queue.h"
+#include "base/ucx/interface.h"
+#include "tl/stage/engine.h"
+
+namespace skua::wire {
+
+class Interface;
+
+// What the endpoints of all wires do alike: the pending queue, the staged forms of put and get, their order
+// under flush and fence, and failure. UCP may create one on its asynchronous thread while the worker
+// progresses, so a constructor leaves the interface's state alone.
+class Endpoint : public ucx::Endpoint {
+ public:
+  explicit Endpoint(Interface& interface);
+
+  ucs_status_t pending_add(uct_pending_req_t* request, unsigned flags);
+  void pending_purge(uct_pending_purge_callback_t callback, void* argument);
+
+  // Ends the endpoint. The next progress calls close(), and then tells the user.
+  void fail(const Error& error);
+  ucs_status_t failure() const { return failure_; }
+
+  // Calls close(), and has the interface delete the endpoint once no call is under way in it.
+  void destroy() final;
+
+ protected:
+  // Every operation starts with this, and returns what it gives unless that is UCS_OK.
+  ucs_status_t admit() { return held_ ? admit_slowly() : UCS_OK; }
+
+  // Null until the first operation, at which a wire sets it. It may be null again after close().
+  stage::Link* link_ = nullptr;
+
+  // Stops the wire, and completes all that is under way with `status`. May be called more than once.
+  virtual void close(ucs_status_t status) = 0;
+
+  // For a buffer that is `direct` at neither end, or at one only. `iov` is one contiguous buffer.
+  ucs_status_t stage(bool is_put, const uct_iov_t& iov, const md::Access& access, std::uint64_t remote,
+                     uct_rkey_t key, uct_completion_t* completion);
+  ucs_status_t stage_put_short(const void* buffer, unsigned length, std::uint64_t remote, uct_rkey_t key);
+  ssize_t stage_put_bcopy(uct_pack_callback_t pack, void* argument, std::uint64_t remote, uct_rkey_t key);
+  ucs_status_t stage_get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
+                               std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
+
+  // How this side reaches `iov`, which is not empty. An error is to be logged and returned.
+  Result<md::Access> access_to(const uct_iov_t& iov);
+
+  // The staged half of a flush without UCT_FLUSH_FLAG_CANCEL: the wire's own half follows on UCS_OK.
+  ucs_status_t flush_staged();
+
+  // A flush with UCT_FLUSH_FLAG_CANCEL. The endpoint is then good only to be destroyed.
+  ucs_status_t cancel();
+
+  // Holds every later operation until the staged ones have landed.
+  void fence_staged();
+
+  Interface& wire() const;
+
+ private:
+  friend class Interface;
+
+  struct Pending {
+    Pending* next;
+    uct_pending_req_t* request;
+  };
+
+  ucs_status_t admit_slowly();
+  void update_hold();
+  bool is_staging() const { return link_ != nullptr && link_->has_transfers(); }
+  unsigned attend();
+  unsigned dispatch_pending();
+
+  bool held_ = false;
+  bool fenced_ = false;
+  bool dispatching_ = false;
+  bool destroyed_ = false;
+  bool reported_ = false;
+  bool has_staged_ = false;
+  bool listed_ = false;  // for attention
+  ucs_status_t failure_ = UCS_OK;
+  std::string failure_cause_;
+  Queue<Pending> pending_;
+};
+
+}  // namespace skua::wire

@@ -1,0 +1,75 @@
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <unordered_set>
+#include <vector>
+
+#include "base/counters.h"
+#include "base/ucx/interface.h"
+#include "tl/stage/engine.h"
+#include "tl/wire/domain.h"
+#include "tl/wire/endpoint.h"
+#include "tl/wire/events.h"
+
+namespace skua::wire {
+
+Error too_long(const char* operation, std::size_t length, std::size_t limit);
+
+// What the interfaces of all wires do alike: they run the staging engine and the pending queues, and see to
+// it that a worker which only sleeps, or which UCP does not progress, still serves its peers.
+class Interface : public ucx::Interface {
+ public:
+  // The derived destructor abandons its links and then calls shut_down(), while its pool is still there.
+  Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path, Events events,
+            stage::PoolSource pool);
+
+  unsigned progress() final;
+  int event_fd() const final { return events_.fd(); }
+  ucs_status_t arm(unsigned events) final;
+
+  // The staged halves; a wire adds its own.
+  ucs_status_t flush(unsigned flags) override;
+  ucs_status_t fence() override;
+
+  stage::Engine& engine() { return engine_; }
+  Counters& counters() { return counters_; }
+  Events& events() { return events_; }
+  Domain& domain() const { return *static_cast<Domain*>(md); }
+  md::Registry& registry() const { return domain().registry(); }
+
+ protected:
+  // Handles what has arrived or completed, and returns how much that was. A wire calls keep_progressing()
+  // while it has connections, and makes a descriptor in events() readable for the first.
+  virtual unsigned poll() = 0;
+
+  // Asks for a descriptor in events() to become readable at the next event. False if one is waiting.
+  virtual bool prepare_to_sleep(unsigned events) = 0;
+
+  void shut_down();
+
+ private:
+  friend class Endpoint;
+
+  stage::Engine& engine_for(Endpoint& endpoint);
+  void forget_staging(Endpoint& endpoint);
+  void attend_to(Endpoint& endpoint);
+  unsigned run_attention();
+  bool is_due() const { return due_ && (engine_.has_work() || !attention_.empty()); }
+  ucs_status_t arm_unattended(unsigned events);
+
+  Counters counters_;
+  Events events_;
+  stage::Engine engine_;
+  std::vector<Endpoint*> attention_;  // have pending requests, have failed, or are to be deleted
+  std::vector<Endpoint*> attending_;
+  std::unordered_set<Endpoint*> staging_;  // have used the engine
+  bool due_ = false;                       // work has come, or got on, since progress last found it stuck
+
+  // While UCP has not enabled progress:
+  bool worked_lately_ = false;
+  unsigned polls_since_arm_ = 0;
+  std::chrono::microseconds nap_{0};
+};
+
+}  // namespace skua::wire
