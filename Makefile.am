@@ -34,6 +34,7 @@ include src/tl/Makefile.inc
 include src/api/Makefile.inc
 include src/tools/Makefile.inc
 include bench/Makefile.inc
+include test/mpi/Makefile.inc
 include test/sim/Makefile.inc
 include test/gtest/Makefile.inc
 

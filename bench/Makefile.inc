@@ -30,6 +30,7 @@ skua_perftest_SOURCES = \
 	bench/perftest/options.cc bench/perftest/options.h \
 	bench/perftest/plan.h \
 	bench/perftest/report.cc bench/perftest/report.h \
+	bench/perftest/route_bytes.h \
 	bench/perftest/session.cc bench/perftest/session.h \
 	bench/perftest/slots.cc bench/perftest/slots.h \
 	bench/perftest/watchdog.cc bench/perftest/watchdog.h

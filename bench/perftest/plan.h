@@ -6,6 +6,7 @@
 #include <string_view>
 
 #include "memory/buffer.h"
+#include "perftest/route_bytes.h"
 
 // What the two sides of the benchmark agree on, and what comes out.
 namespace skua::perftest {
@@ -58,9 +59,6 @@ struct Case {
   std::uint64_t seed = 0;
   bool verify = false;
 };
-
-inline constexpr std::array<std::string_view, 4> kRouteNames = {"dmabuf", "peermem", "staged", "host"};
-using RouteBytes = std::array<std::uint64_t, kRouteNames.size()>;
 
 struct Outcome {
   std::uint64_t iterations = 0;

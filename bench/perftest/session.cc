@@ -1,6 +1,5 @@
 #include "perftest/session.h"
 
-#include <dlfcn.h>
 #include <fmt/core.h>
 #include <poll.h>
 #include <sys/resource.h>
@@ -12,24 +11,6 @@ namespace skua::perftest {
 namespace {
 
 constexpr double kWarmupSeconds = 0.1;
-
-// All zero in a process without skua.
-RouteBytes bytes_so_far() {
-  RouteBytes bytes{};
-  if (void* core = dlopen("libskuacore.so.0", RTLD_LAZY | RTLD_NOLOAD)) {
-    using Read = void (*)(std::uint64_t*, std::size_t);
-    if (auto read = reinterpret_cast<Read>(dlsym(core, "skua_core_read_counters")))
-      read(bytes.data(), bytes.size());
-    dlclose(core);
-  }
-  return bytes;
-}
-
-RouteBytes bytes_since(const RouteBytes& before) {
-  RouteBytes bytes = bytes_so_far();
-  for (std::size_t i = 0; i < bytes.size(); ++i) bytes[i] -= before[i];
-  return bytes;
-}
 
 std::uint64_t max_rss_kib() {
   rusage usage{};

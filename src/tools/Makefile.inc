@@ -1,0 +1,3 @@
+if HAVE_TOOLS
+include src/tools/run/Makefile.inc
+endif

@@ -1,0 +1,151 @@
+#include <fmt/core.h>
+#include <ucp/api/ucp_version.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <memory>
+#include <stdexcept>
+#include <string_view>
+
+#include "config.h"
+#include "tools/run/environment.h"
+
+namespace skua::run {
+namespace {
+
+// As env(1) has them.
+constexpr int kOwnFailure = 125;
+constexpr int kCannotRun = 126;
+constexpr int kNotFound = 127;
+
+constexpr const char* kUsage = R"(usage: skua_run COMMAND...
+       skua_run --env[=sh|tcl|lua]
+Runs COMMAND, such as mpirun or srun, with what UCX, Open MPI and MPICH need to use skua.
+Variables that are already set keep their values.
+  --env    print the settings instead, for a job script (sh) or a module file (tcl, lua)
+)";
+
+struct Syntax {
+  std::string_view flag;
+  const char* line;
+  std::string_view special;  // between its quotes
+  const char* escaped;
+};
+
+constexpr Syntax kSyntaxes[] = {
+    {"--env", "export {}='{}'\n", "'", "'\\{}'"},
+    {"--env=sh", "export {}='{}'\n", "'", "'\\{}'"},
+    {"--env=tcl", "setenv {} \"{}\"\n", "\"\\$[]", "\\{}"},
+    {"--env=lua", "setenv(\"{}\", \"{}\")\n", "\"\\\n", "\\{}"},
+};
+
+void print_settings(const Environment& settings, const Syntax& syntax) {
+  for (const auto& [name, value] : settings) {
+    std::string quoted;
+    for (const char letter : value) {
+      const bool special = syntax.special.find(letter) != std::string_view::npos;
+      quoted += fmt::format(fmt::runtime(special ? syntax.escaped : "{}"), letter);
+    }
+    fmt::print(fmt::runtime(syntax.line), name, quoted);
+  }
+  if (std::fflush(stdout) != 0)
+    throw std::runtime_error(fmt::format("cannot write: {}", std::strerror(errno)));
+}
+
+Environment current_environment() {
+  Environment variables;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    if (const char* equals = std::strchr(*entry, '=')) {
+      variables.emplace(std::string(*entry, equals - *entry), equals + 1);
+    }
+  }
+  return variables;
+}
+
+// Empty if it does not exist.
+std::string real_path(const std::string& path) {
+  const std::unique_ptr<char, decltype(&std::free)> resolved(realpath(path.c_str(), nullptr), &std::free);
+  return resolved ? resolved.get() : "";
+}
+
+// Beside the program first, so that an installation can be moved.
+Installation find_installation() {
+  const std::string program = real_path("/proc/self/exe");
+  const std::string prefix = program.substr(0, program.rfind('/')) + "/..";
+  const std::string configured = SKUA_LIBDIR;
+  for (const std::string& folder :
+       {prefix + configured.substr(configured.rfind('/')), prefix + "/lib", configured}) {
+    if (access((folder + "/skua/libskuacore.so.0").c_str(), F_OK) != 0) continue;
+    const Installation found{real_path(folder), UCP_API_VERSION >= UCP_VERSION(1, 22)};
+    if (!found.ucx_scans_folders && found.library_folder.find_first_of(": ") != std::string::npos) {
+      throw std::runtime_error(
+          fmt::format("LD_PRELOAD cannot name a file in '{}'; install skua to a path without "
+                      "spaces or colons",
+                      found.library_folder));
+    }
+    return found;
+  }
+  throw std::runtime_error(
+      fmt::format("the plugins are neither in {}/lib/skua nor in {}/skua", prefix, configured));
+}
+
+// Open MPI 4's mpirun and mpiexec are links to orterun.
+bool is_orterun(const std::string& program) {
+  if (program.find('/') != std::string::npos) return real_path(program).ends_with("/orterun");
+  const char* variable = std::getenv("PATH");
+  const std::string path = variable != nullptr ? variable : "/bin:/usr/bin";
+  for (std::size_t start = 0; start <= path.size();) {
+    const std::size_t end = std::min(path.find(':', start), path.size());
+    const std::string candidate = (end == start ? "." : path.substr(start, end - start)) + '/' + program;
+    if (access(candidate.c_str(), X_OK) == 0) return is_orterun(candidate);
+    start = end + 1;
+  }
+  return false;
+}
+
+int execute(std::vector<std::string> command) {
+  const Environment current = current_environment();
+  Environment settings = job_settings(current, find_installation());
+  if (is_orterun(command.front())) forward_through_orterun(current, settings, command);
+  for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), 1);
+
+  std::vector<char*> argv(command.size() + 1);
+  std::transform(command.begin(), command.end(), argv.begin(), [](std::string& word) { return word.data(); });
+  execvp(argv.front(), argv.data());
+  const int error = errno;
+  fmt::print(stderr, "skua_run: cannot run '{}': {}\n", command.front(), std::strerror(error));
+  return error == ENOENT ? kNotFound : kCannotRun;
+}
+
+int run(std::vector<std::string> arguments) {
+  const std::string first = arguments.empty() ? "" : arguments.front();
+  if (first == "--") arguments.erase(arguments.begin());
+  if (!arguments.empty() && (first == "--" || !first.starts_with('-'))) return execute(arguments);
+
+  if (first == "-h" || first == "--help" || first == "--version") {
+    fmt::print("{}", first == "--version" ? "skua_run " PACKAGE_VERSION "\n" : kUsage);
+    return 0;
+  }
+  for (const Syntax& syntax : kSyntaxes) {
+    if (first != syntax.flag || arguments.size() != 1) continue;
+    print_settings(job_settings(current_environment(), find_installation()), syntax);
+    return 0;
+  }
+  fmt::print(stderr, "{}", kUsage);
+  return kOwnFailure;
+}
+
+}  // namespace
+}  // namespace skua::run
+
+int main(int argc, char** argv) {
+  try {
+    return skua::run::run({argv + 1, argv + argc});
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "skua_run: {}\n", error.what());
+    return skua::run::kOwnFailure;
+  }
+}
