@@ -18,6 +18,8 @@ constexpr RouteRules kNoRules{
     .maker = "GPU",
     .dmabuf_needs_host_facts = false,
     .dmabuf_reasons = [](const Pairing&) { return std::vector<Reason>(); },
+    .describe_driver = [](const host::GpuStack& stack) { return stack.version; },
+    .runtime_fix = "install the GPU's runtime",
     .export_fix = "update the GPU's driver",
     .rdma_fix = "use a GPU that supports RDMA",
     .peer_memory_fix = "load the GPU's peer-memory client",
@@ -34,22 +36,6 @@ Reason no_nic_dmabuf(const Pairing& pairing) {
   return cannot("nic-no-dmabuf", fmt::format("the driver of {} cannot register a dma-buf", pairing.nic.name),
                 "use Linux 5.12 and rdma-core 34 or later, with a NIC driver that imports dma-bufs (mlx5, "
                 "bnxt_re, efa, irdma)");
-}
-
-// What rules out both zero-copy routes.
-std::optional<Reason> judge_gpu(const Pairing& pairing) {
-  if (pairing.device.supports_rdma == false) {
-    return cannot("gpu-no-rdma",
-                  fmt::format("the driver reports no GPUDirect RDMA on {}", pairing.device.name),
-                  pairing.rules.rdma_fix);
-  }
-  // A runtime that lists the GPU has settled this.
-  const std::string& driver = pairing.gpu.place.driver;
-  const char* wanted = pairing.rules.family.module;
-  if (!pairing.device.name.empty() || driver.empty() || wanted == nullptr || driver == wanted)
-    return std::nullopt;
-  return cannot("gpu-wrong-driver", fmt::format("the GPU is bound to {}, not to {}", driver, wanted),
-                fmt::format("sudo driverctl set-override {} {}", pairing.gpu.place.address, wanted));
 }
 
 std::vector<Reason> dmabuf_reasons(const Settings& settings, const Pairing& pairing) {
@@ -133,6 +119,21 @@ std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairi
     if (!settings.allows(route)) verdicts.push_back(left_out(route, settings, pairing));
   }
   return verdicts;
+}
+
+std::optional<Reason> judge_gpu(const Pairing& pairing) {
+  if (pairing.device.supports_rdma == false) {
+    return cannot("gpu-no-rdma",
+                  fmt::format("the driver reports no GPUDirect RDMA on {}", pairing.device.name),
+                  pairing.rules.rdma_fix);
+  }
+  // A runtime that lists the GPU has settled this.
+  const std::string& driver = pairing.gpu.place.driver;
+  const char* wanted = pairing.rules.family.module;
+  if (!pairing.device.name.empty() || driver.empty() || wanted == nullptr || driver == wanted)
+    return std::nullopt;
+  return cannot("gpu-wrong-driver", fmt::format("the GPU is bound to {}, not to {}", driver, wanted),
+                fmt::format("sudo driverctl set-override {} {}", pairing.gpu.place.address, wanted));
 }
 
 std::optional<Reason> judge_allocation(const Allocation& allocation) {

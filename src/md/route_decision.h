@@ -40,6 +40,8 @@ struct RouteRules {
   // zero-copy. Elsewhere the device's attributes and a registration do.
   bool dmabuf_needs_host_facts;
   std::vector<Reason> (*dmabuf_reasons)(const Pairing& pairing);
+  std::string (*describe_driver)(const host::GpuStack& stack);  // its kind and version
+  const char* runtime_fix;
   const char* export_fix;
   const char* rdma_fix;
   const char* peer_memory_fix;
@@ -64,6 +66,9 @@ struct Verdict {
 
 // The allowed routes in their order, then those that the settings leave out.
 std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairing);
+
+// Why no zero-copy route may be tried on this GPU, whatever the NIC.
+std::optional<Reason> judge_gpu(const Pairing& pairing);
 
 // Why no zero-copy route may be tried on this allocation, whatever the host.
 std::optional<Reason> judge_allocation(const Allocation& allocation);

@@ -61,7 +61,8 @@ GpuStack collect_stack(Root& root, const GpuFamily& family) {
   } else if (root.last_outcome() == Source::Outcome::missing) {
     stack.has_version = {State::no, path};
   }
-  if (family.banner_path != nullptr) stack.banner = root.first_line(family.banner_path).value_or("");
+  if (family.banner_path != nullptr)
+    stack.banner = banner_of(root.first_line(family.banner_path).value_or(""));
   stack.peer_memory = collect_peer_memory(root, family);
   return stack;
 }
@@ -112,6 +113,8 @@ std::string collect_port_state(Root& root, const std::string& folder) {
 }
 
 }  // namespace
+
+std::string banner_of(std::string_view line) { return std::string(trim(line.substr(0, line.find('(')))); }
 
 Machine collect_machine(Root& root, std::span<const GpuFamily* const> families) {
   Machine machine{collect_cpu(root), {}, {}};

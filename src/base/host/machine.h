@@ -20,6 +20,7 @@ struct GpuFamily {
   const char* banner_path;        // a description of the kernel driver; may be null
   const char* memory_attribute;   // a GPU's memory in bytes; may be null
   const char* visible_attribute;  // how much of that its BAR shows; may be null
+  const char* spilled_attribute;  // how much host memory stands in for it; may be null
   std::span<const char* const> peer_clients;
   std::span<const char* const> peer_modules;
 };
@@ -40,6 +41,9 @@ struct GpuStack {
   Fact peer_memory;
   std::vector<Gpu> gpus;
 };
+
+// A driver's description of itself, without who built it where.
+std::string banner_of(std::string_view line);
 
 struct Nic {
   std::string name;  // "mlx5_0"

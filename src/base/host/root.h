@@ -35,6 +35,11 @@ struct Source {
   std::string location;  // of a file that was read: its path without links
 };
 
+constexpr const char* name_of(Source::Outcome outcome) {
+  constexpr const char* names[] = {"read", "missing", "skipped"};
+  return names[static_cast<int>(outcome)];
+}
+
 // Everything that a Root has touched, which is what a snapshot must hold.
 struct Trail {
   std::vector<Source> sources;

@@ -110,6 +110,11 @@ std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
   return reasons;
 }
 
+std::string describe_driver(const host::GpuStack& stack) {
+  if (stack.has_version.state == State::unknown) return "amdgpu of unknown version";
+  return stack.version.empty() ? "the kernel's own amdgpu" : "amdgpu DKMS " + stack.version;
+}
+
 }  // namespace
 
 constinit const RouteRules kRocmRouteRules{
@@ -119,11 +124,15 @@ constinit const RouteRules kRocmRouteRules{
                .banner_path = nullptr,
                .memory_attribute = "mem_info_vram_total",
                .visible_attribute = "mem_info_vis_vram_total",
+               .spilled_attribute = "mem_info_gtt_used",
                .peer_clients = kPeerClients,
                .peer_modules = {}},
     .maker = "AMD",
     .dmabuf_needs_host_facts = true,
     .dmabuf_reasons = dmabuf_reasons,
+    .describe_driver = describe_driver,
+    .runtime_fix =
+        "install ROCm; sudo usermod -aG render,video $USER; containers: --device /dev/kfd --device /dev/dri",
     .export_fix = "use ROCm 5.6 or later, with amdgpu of Linux 6.4 or later or that release's amdgpu-dkms",
     .rdma_fix = "enable Resizable BAR and Above 4G Decoding in the firmware",
     .peer_memory_fix = "install amdgpu-dkms on top of an RDMA stack with peer memory (DOCA, MLNX_OFED)",

@@ -1,0 +1,158 @@
+#include "tools/info/inquiry.h"
+
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "md/vendors.h"
+#include "tools/info/child.h"
+#include "tools/info/loopback.h"
+#include "tools/info/report.h"
+#include "tools/info/trials.h"
+#include "tools/info/ucx_side.h"
+
+namespace skua::info {
+namespace {
+
+using Outcome = Trial::Outcome;
+using Work = std::function<void(const Announce&)>;
+
+// After so many hangs and crashes the picture is clear, and each further one costs the time limit.
+constexpr int kMostDeaths = 3;
+
+// With these arguments a call does nothing: it passes or fails with EINVAL or EBADF, unless it is denied.
+struct SystemCall {
+  const char* name;
+  long number;
+  long first_argument;
+};
+constexpr SystemCall kSystemCalls[] = {{"get_mempolicy", SYS_get_mempolicy, 0},
+                                       {"mbind", SYS_mbind, 0},
+                                       {"process_vm_readv", SYS_process_vm_readv, 0},
+#ifdef SYS_pidfd_getfd
+                                       {"pidfd_getfd", SYS_pidfd_getfd, -1}
+#endif
+};
+
+void ask_drivers(Answers& answers, const Announce& announce) {
+  announce("loading skua's plugins");
+  answers.ucx = load_plugins();
+  for (const md::Vendor* vendor : md::vendors()) {
+    announce(fmt::format("asking the {} driver", md::rules_of(vendor->name).maker));
+    const auto& runtime = md::runtime_of(*vendor);
+    if (runtime) {
+      const auto devices = (*runtime)->devices();
+      answers.drivers.push_back(
+          {vendor->name, (*runtime)->driver_version(), "", {devices.begin(), devices.end()}});
+    } else {
+      answers.drivers.push_back({vendor->name, "", runtime.error().message, {}});
+    }
+  }
+}
+
+void ask_system_calls(Answers& answers, std::chrono::seconds limit) {
+  for (const SystemCall& call : kSystemCalls) {
+    Answers scratch;
+    const auto death = in_child(scratch, limit, [&](const Announce& announce) {
+      announce(call.name);
+      if (syscall(call.number, call.first_argument, 0L, 0L, 0L, 0L, 0L) < 0 &&
+          (errno == EPERM || errno == EACCES))
+        scratch.denied_calls.emplace_back(call.name);
+    });
+    // A filter may kill the caller.
+    const bool denied = death ? death->starts_with(call.name) : !scratch.denied_calls.empty();
+    if (denied) answers.denied_calls.emplace_back(call.name);
+  }
+}
+
+// Takes the routes in the order in which skua_rc would, up to the first that registers.
+void try_pair(Survey& survey, const GpuEntry& gpu, const NicPort& port, Depth depth,
+              const Announce& announce) {
+  const md::Pairing pairing = survey.pairing(gpu, &port);
+  for (const md::Verdict& verdict : md::judge_routes(survey.settings, pairing)) {
+    if (!verdict.worth_trying) continue;
+    if (verdict.route == Route::staged) return;
+    if (survey.trial(gpu, port.name, verdict.route) == nullptr) {
+      Trial& trial =
+          survey.answers.trials.emplace_back(Trial{gpu.vendor, *gpu.index, port.name, verdict.route});
+      try_zero_copy(trial, pairing, port, depth == Depth::transfer, announce);
+    }
+    if (survey.trial(gpu, port.name, verdict.route)->outcome != Outcome::refused) return;
+  }
+}
+
+// Runs `work`, and books a death on the trial that it interrupted. Returns whether there was one.
+bool dies(Survey& survey, std::chrono::seconds limit, const Work& work) {
+  const auto death = in_child(survey.answers, limit, work);
+  if (!death) return false;
+  std::vector<Trial>& trials = survey.answers.trials;
+  if (!trials.empty() && trials.back().outcome == Outcome::running) {
+    trials.back().outcome = Outcome::died;
+    trials.back().detail = *death;
+  } else if (std::ranges::count(survey.answers.accidents, *death) == 0) {
+    survey.answers.accidents.push_back(*death);
+  }
+  return true;
+}
+
+void try_pairs(Survey& survey, const std::vector<GpuEntry>& gpus, Depth depth, std::chrono::seconds limit) {
+  const Work work = [&](const Announce& announce) {
+    load_plugins();
+    for (const GpuEntry& gpu : gpus) {
+      for (const NicPort& port : survey.ports) {
+        if (!judge_port(survey, port)) try_pair(survey, gpu, port, depth, announce);
+      }
+    }
+  };
+  int deaths = 0;
+  while (dies(survey, limit, work) && ++deaths < kMostDeaths) continue;
+}
+
+// The pairs that stage, and the nearest working NIC in any case; with none, shared memory.
+std::vector<std::string> staging_wires(const Report& report, const GpuEntry& gpu) {
+  std::vector<std::string> wires;
+  const Pair* nearest = nullptr;
+  for (const Pair& pair : report.pairs) {
+    if (pair.gpu.vendor != gpu.vendor || pair.gpu.index != gpu.index || !pair.route) continue;
+    if (pair.route == Route::staged) wires.push_back(pair.nic);
+    if (nearest == nullptr || pair.distance < nearest->distance) nearest = &pair;
+  }
+  if (wires.empty()) wires.push_back(nearest != nullptr ? nearest->nic : "");
+  return wires;
+}
+
+void measure_staging(Survey& survey, const std::vector<GpuEntry>& gpus, std::chrono::seconds limit) {
+  const Report report = judge(survey);
+  int deaths = 0;
+  for (const GpuEntry& gpu : gpus) {
+    for (const std::string& wire : staging_wires(report, gpu)) {
+      const Work work = [&](const Announce& announce) {
+        try_staged(survey.answers.trials.emplace_back(Trial{gpu.vendor, *gpu.index, wire}), announce);
+      };
+      if (dies(survey, limit, work) && ++deaths == kMostDeaths) return;
+    }
+  }
+}
+
+}  // namespace
+
+void inquire(Survey& survey, Depth depth, std::chrono::seconds limit) {
+  Answers& answers = survey.answers;
+  dies(survey, limit, [&](const Announce& announce) { ask_drivers(answers, announce); });
+  ask_system_calls(answers, limit);
+  if (!survey.ports.empty()) {
+    dies(survey, limit, [&](const Announce& announce) {
+      announce("asking the NICs' drivers");
+      answers.verbs = ask_verbs();
+    });
+  }
+
+  std::vector<GpuEntry> gpus = survey.gpus();
+  std::erase_if(gpus, [](const GpuEntry& gpu) { return !gpu.index; });
+  if (depth >= Depth::registration && answers.verbs && !gpus.empty()) try_pairs(survey, gpus, depth, limit);
+  if (depth == Depth::transfer) measure_staging(survey, gpus, limit);
+}
+
+}  // namespace skua::info

@@ -1,0 +1,120 @@
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <cstdlib>
+
+#include "config.h"
+#include "tools/info/inquiry.h"
+#include "tools/info/render.h"
+#include "tools/info/snapshot.h"
+
+namespace skua::info {
+namespace {
+
+constexpr int kUnmet = 1;
+constexpr int kFailed = 2;
+
+struct Options {
+  bool verbose = false;
+  bool json = false;
+  bool probe = false;
+  bool passive = false;
+  std::string require;
+  std::optional<std::string> root;
+  std::optional<std::string> capture;
+  int timeout = 30;
+};
+
+void declare(CLI::App& app, Options& options) {
+  app.set_version_flag("--version", PACKAGE_STRING);
+  app.add_flag("-v,--verbose", options.verbose, "List every pair, and every source tried");
+  app.add_flag("--json", options.json, "Print the report as JSON");
+  auto* probe =
+      app.add_flag("--probe", options.probe, "Move bytes through each NIC and compare them; time staging");
+  app.add_flag("--passive", options.passive, "Allocate and register nothing on the GPUs")->excludes(probe);
+  app.add_option("--require", options.require, "Exit with 1 unless each GPU has such a route")
+      ->check(CLI::IsMember({"zero-copy"}));
+  app.add_option("--capture", options.capture, "Save an anonymised snapshot in this new folder")
+      ->type_name("DIR");
+  app.add_option("--root", options.root, "Judge this snapshot, and not the host")
+      ->type_name("DIR")
+      ->excludes(probe);
+  app.add_option("--timeout", options.timeout, "Time limit for each step in a driver (default 30)")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(1, 3600));
+  app.footer("Exit status: 0 report made, 1 --require not met, 2 no report. See skua_info(1).");
+}
+
+Result<Survey> take_survey(host::Root& root, const Options& options) {
+  const auto manifest = root.is_live() ? std::optional<Manifest>() : open_snapshot(root);
+  SKUA_TRY(manifest);
+  const auto settings = *manifest ? (*manifest)->settings : Settings::read();
+  SKUA_TRY(settings);
+  Survey survey = survey_files(root, *settings);
+  if (*manifest) survey.answers = (*manifest)->answers;
+  const Depth depth = options.probe     ? Depth::transfer
+                      : options.passive ? Depth::questions
+                                        : Depth::registration;
+  if (root.is_live()) inquire(survey, depth, std::chrono::seconds(options.timeout));
+  return survey;
+}
+
+Style style_for(int output, bool verbose) {
+  Style style{verbose};
+  if (isatty(output) == 0) return style;
+  const auto setting = [](const char* name) {
+    const char* value = std::getenv(name);
+    return std::string_view(value != nullptr ? value : "");
+  };
+  style.colour = setting("NO_COLOR").empty() && setting("TERM") != "dumb";
+  if (winsize size{}; ioctl(output, TIOCGWINSZ, &size) == 0 && size.ws_col != 0) style.width = size.ws_col;
+  return style;
+}
+
+Result<int> run(const Options& options) {
+  // UCX and the drivers log to standard output, which belongs to the report.
+  const FileDescriptor output(dup(STDOUT_FILENO));
+  dup2(STDERR_FILENO, STDOUT_FILENO);
+
+  auto root = options.root ? host::Root::open(*options.root) : host::Root::live();
+  SKUA_TRY(root);
+  if (options.capture) SKUA_TRY(prepare_capture(*options.capture));
+  const auto survey = take_survey(*root, options);
+  SKUA_TRY(survey);
+  const Report report = judge(*survey);
+  const std::string text = options.json
+                               ? render_json(*survey, report, options.verbose)
+                               : render_text(*survey, report, style_for(output.get(), options.verbose));
+  if (dprintf(output.get(), "%s", text.c_str()) < 0) return system_failure("writing the report", errno);
+
+  if (options.capture) {
+    SKUA_TRY(capture(*root, *survey, *options.capture));
+    std::fprintf(stderr, "skua_info: saved a snapshot in %s\n", options.capture->c_str());
+  }
+  if (options.require.empty()) return 0;
+  const auto shortfalls = zero_copy_shortfalls(*survey, report);
+  for (const std::string& shortfall : shortfalls)
+    std::fprintf(stderr, "skua_info: zero-copy is required: %s\n", shortfall.c_str());
+  return shortfalls.empty() ? 0 : kUnmet;
+}
+
+}  // namespace
+}  // namespace skua::info
+
+int main(int argc, char** argv) {
+  using namespace skua::info;
+  CLI::App app("Says which route each GPU and NIC pair takes, why, and how to get a better one.",
+               "skua_info");
+  Options options;
+  declare(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kFailed;
+  }
+  const auto status = run(options);
+  if (!status) std::fprintf(stderr, "skua_info: %s\n", status.error().message.c_str());
+  return status ? *status : kFailed;
+}

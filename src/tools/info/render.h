@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "tools/info/report.h"
+
+namespace skua::info {
+
+struct Style {
+  bool verbose = false;
+  bool colour = false;
+  std::size_t width = 100;
+};
+
+std::string render_text(const Survey& survey, const Report& report, const Style& style);
+std::string render_json(const Survey& survey, const Report& report, bool verbose);
+
+}  // namespace skua::info

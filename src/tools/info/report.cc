@@ -1,0 +1,253 @@
+#include "tools/info/report.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+namespace skua::info {
+namespace {
+
+using md::Reason;
+using Outcome = Trial::Outcome;
+
+constexpr std::uint64_t kSmallBar = std::uint64_t{512} << 20;
+
+void add(std::vector<Reason>& to, const std::vector<Reason>& reasons) {
+  for (const Reason& reason : reasons) {
+    if (std::ranges::count(to, reason) == 0) to.push_back(reason);
+  }
+}
+
+std::string fix_by_leaving_out(const Settings& settings, Route route) {
+  std::vector<const char*> others;
+  for (const Route other : settings.routes) {
+    if (other != route) others.push_back(name_of(other));
+  }
+  return fmt::format("export UCX_SKUA_ROUTES={}",
+                     others.empty() ? "staged" : fmt::format("{}", fmt::join(others, ",")));
+}
+
+Reason undecided(const Trial& trial) {
+  return md::unknown("trial-undecided",
+                     fmt::format("the trial of {} stopped early: {}", name_of(trial.route), trial.detail),
+                     "remove that cause, then skua_info --probe");
+}
+
+// For a trial that shows that a job would take the route and suffer for it.
+std::optional<Reason> judge_harm(const Settings& settings, const md::Pairing& pairing, const Trial& trial) {
+  if (trial.route == Route::staged && (trial.outcome == Outcome::fault || trial.outcome == Outcome::died))
+    return md::cannot("staging-failed", trial.detail, "UCX_LOG_LEVEL=diag skua_info --probe");
+  if (trial.outcome == Outcome::died)
+    return md::cannot("trial-died", trial.detail,
+                      fix_by_leaving_out(settings, trial.route) + "; sudo dmesg | tail");
+  if (trial.outcome == Outcome::left_vram)
+    return md::cannot("buffer-left-vram", trial.detail, fix_by_leaving_out(settings, trial.route));
+  if (trial.outcome != Outcome::fault) return std::nullopt;
+  Reason fault = md::path_fault(pairing.gpu.place, pairing.nic.place);
+  fault.text = fmt::format("over {}, {}: {}", name_of(trial.route), trial.detail, fault.text);
+  return fault;
+}
+
+// A trial outranks the files. Returns false if a job would go on to the next route.
+bool settle(const Survey& survey, const md::Pairing& pairing, const Trial* trial, md::Verdict& verdict,
+            Pair& pair) {
+  if (!verdict.worth_trying || trial == nullptr) return verdict.expected;
+  if (trial->outcome == Outcome::refused) {
+    const Error error{UCS_ERR_IO_ERROR, trial->detail, trial->system_error};
+    verdict.reasons = {md::judge_refusal(verdict.route, pairing, survey.limits, error)};
+    return false;
+  }
+  if (const auto harm = judge_harm(survey.settings, pairing, *trial)) {
+    verdict.reasons.insert(verdict.reasons.begin(), *harm);
+    pair.route.reset();
+    return true;
+  }
+  if (trial->outcome != Outcome::verified && !trial->detail.empty())
+    verdict.reasons.push_back(undecided(*trial));
+  if (trial->outcome != Outcome::registered && trial->outcome != Outcome::verified) return verdict.expected;
+
+  pair.confidence = trial->outcome == Outcome::verified ? Confidence::verified : Confidence::registered;
+  const bool may_spill = verdict.route == Route::dmabuf && pairing.rules.dmabuf_needs_host_facts;
+  if (!may_spill || trial->placement_checked) {
+    std::erase_if(verdict.reasons, [&](const Reason& reason) {
+      return reason.kind != Reason::Kind::warning && reason != undecided(*trial);
+    });
+  } else if (pair.confidence == Confidence::verified) {
+    verdict.reasons.push_back(md::unknown(
+        "placement-unknown", "the bytes arrived, but sysfs does not show whether the buffer stayed in VRAM",
+        "run skua_info --probe where the GPU's folder in /sys is visible"));
+  }
+  return true;
+}
+
+void add_warnings(const md::Pairing& pairing, Pair& pair) {
+  add(pair.reasons, md::path_warnings(pairing.gpu.place, pairing.nic.place));
+  if (pair.confidence == Confidence::verified)
+    std::erase_if(pair.reasons, [](const Reason& reason) { return reason.code == "acs-unknown"; });
+  if (const auto bar = pairing.gpu.bar_bytes; bar && *bar <= kSmallBar) {
+    pair.reasons.push_back(
+        md::warning("bar-small",
+                    fmt::format("the GPU's BAR is {}; what does not fit is staged", host::format_bytes(*bar)),
+                    "enable Resizable BAR and Above 4G Decoding in the firmware"));
+  }
+}
+
+Pair judge_pair(const Survey& survey, const GpuEntry& gpu, const NicPort& port) {
+  const md::Pairing pairing = survey.pairing(gpu, &port);
+  Pair pair{gpu, port.name, std::nullopt};
+  pair.distance = md::path_between(pairing.gpu.place, pairing.nic.place).distance;
+  if (const auto unusable = judge_port(survey, port)) {
+    pair.reasons = {*unusable};
+    return pair;
+  }
+
+  bool settled = false;
+  for (md::Verdict& verdict : md::judge_routes(survey.settings, pairing)) {
+    if (!settled) {
+      pair.route = verdict.route;
+      settled = settle(survey, pairing, survey.trial(gpu, port.name, verdict.route), verdict, pair);
+      if (!settled) pair.route.reset();
+    } else if (pair.route != Route::staged) {
+      break;
+    } else if (verdict.expected) {
+      verdict.reasons = {md::chosen(
+          "route-outranked", fmt::format("UCX_SKUA_ROUTES puts staged before {}", name_of(verdict.route)),
+          "unset UCX_SKUA_ROUTES")};
+    }
+    // Doubts about a route that is out anyway would only distract.
+    if (pair.route != verdict.route && std::ranges::any_of(verdict.reasons, &Reason::excludes))
+      std::erase_if(verdict.reasons, [](const Reason& reason) { return !reason.excludes(); });
+    add(pair.reasons, verdict.reasons);
+  }
+  if (pair.zero_copy()) add_warnings(pairing, pair);
+  return pair;
+}
+
+void judge_gpus(const Survey& survey, std::vector<Reason>& problems) {
+  const auto gpus = survey.gpus();
+  std::vector<std::string> hidden;
+  for (const GpuEntry& gpu : gpus) {
+    if (gpu.hidden) hidden.push_back(gpu.device.pci_address);
+    const DriverAnswer* driver = survey.driver(gpu.vendor);
+    if (driver != nullptr && !driver->error.empty()) {
+      add(problems, {md::cannot("gpu-runtime-failed",
+                                fmt::format("sysfs shows an {} GPU that this process cannot use: {}",
+                                            md::rules_of(gpu.vendor).maker, driver->error),
+                                md::rules_of(gpu.vendor).runtime_fix)});
+    }
+    if (const Trial* trial = survey.trial(gpu, "", Route::staged); trial != nullptr && !trial->detail.empty())
+      add(problems,
+          {judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial))});
+    // With no pair to carry it, this is still worth knowing before buying a NIC.
+    if (const auto unfit = md::judge_gpu(survey.pairing(gpu, nullptr));
+        unfit && survey.ports.empty() && !gpu.hidden)
+      add(problems, {*unfit});
+  }
+  if (!hidden.empty()) {
+    problems.push_back(md::chosen(
+        "gpu-hidden",
+        fmt::format("left out, as the driver hides them from this process: {}", fmt::join(hidden, ", ")),
+        "unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES, or give the container these GPUs"));
+  }
+  if (!gpus.empty()) return;
+  std::string text = "no GPU found";
+  for (const DriverAnswer& driver : survey.answers.drivers)
+    text += fmt::format("; {}: {}", driver.vendor, driver.error);
+  problems.push_back(md::cannot(
+      "no-gpu", text,
+      "none if the node has no GPU; containers: --gpus all, or --device /dev/kfd --device /dev/dri"));
+}
+
+void judge_process(const Survey& survey, std::vector<Reason>& problems) {
+  if (!survey.ports.empty() && !survey.limits.may_exceed_memlock) {
+    if (auto memlock = md::judge_memlock(survey.limits, survey.settings.stage_bytes)) {
+      // With room for the queues, zero-copy still works.
+      if (!md::judge_memlock(survey.limits, 0)) memlock->kind = Reason::Kind::warning;
+      problems.push_back(*memlock);
+    }
+  }
+  if (!survey.answers.denied_calls.empty()) {
+    problems.push_back(
+        md::warning("system-calls-denied",
+                    fmt::format("denied here: {}; skua works without them, stock cma does not",
+                                fmt::join(survey.answers.denied_calls, ", ")),
+                    "none for skua; for NUMA placement and cma: --cap-add SYS_NICE --cap-add SYS_PTRACE"));
+  }
+  for (const std::string& accident : survey.answers.accidents)
+    problems.push_back(
+        md::cannot("query-died", accident, "sudo dmesg | tail; if the host is only slow, raise --timeout"));
+}
+
+}  // namespace
+
+const char* name_of(Confidence confidence) {
+  constexpr const char* names[] = {"inferred", "registered", "verified"};
+  return names[static_cast<int>(confidence)];
+}
+
+std::optional<Reason> judge_port(const Survey& survey, const NicPort& port) {
+  const std::string& state = port.port.state;
+  if (!state.empty() && !state.starts_with("ACTIVE")) {
+    return md::cannot(
+        "port-down", fmt::format("port {} is {}", port.name, state),
+        state == "INIT" ? "start the fabric's subnet manager: sudo systemctl start opensm"
+                        : "check the cable; `rdma link` names the interface for `sudo ip link set NAME up`");
+  }
+  if (const auto& verbs = survey.answers.verbs) {
+    const NicAnswer* answer = survey.nic_answer(port.nic.name);
+    const std::string unlisted = verbs->error.empty() ? "libibverbs does not list it" : verbs->error;
+    if (const std::string error = answer != nullptr ? answer->error : unlisted; !error.empty()) {
+      return md::cannot("nic-inaccessible", fmt::format("{} shows in sysfs, but {}", port.nic.name, error),
+                        "install rdma-core with the NIC's provider; containers: --device /dev/infiniband");
+    }
+  }
+  if (port.port.link_layer == "Ethernet" && port.port.has_gid == host::State::no) {
+    return md::cannot("no-gid", fmt::format("the GID table of {} is empty", port.name),
+                      "give its interface an IP address; containers: --network host, or a virtual function");
+  }
+  const std::string list = survey.answers.ucx ? survey.answers.ucx->net_devices : "all";
+  const bool has_range = list.find('[') != std::string::npos;
+  if (has_range || list_allows(list, {port.name, port.nic.name})) return std::nullopt;
+  return md::chosen("nic-not-selected", fmt::format("UCX_NET_DEVICES={} leaves out {}", list, port.name),
+                    "unset UCX_NET_DEVICES");
+}
+
+Report judge(const Survey& survey) {
+  Report report{{}, judge_ucx(survey)};
+  if (survey.config_problem) report.problems.push_back(*survey.config_problem);
+  judge_gpus(survey, report.problems);
+  if (survey.ports.empty()) {
+    report.problems.push_back(md::cannot(
+        "no-nic", "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged",
+        "none if the node has no such NIC; else load its driver: sudo modprobe mlx5_ib (or bnxt_re, irdma)"));
+  }
+  judge_process(survey, report.problems);
+
+  for (const GpuEntry& gpu : survey.gpus()) {
+    if (gpu.hidden) continue;
+    for (const NicPort& port : survey.ports) report.pairs.push_back(judge_pair(survey, gpu, port));
+  }
+  for (const NicPort& port : survey.ports) {
+    const auto unusable = judge_port(survey, port);
+    if (unusable && report.pairs.empty()) report.problems.push_back(*unusable);
+  }
+  return report;
+}
+
+std::vector<std::string> zero_copy_shortfalls(const Survey& survey, const Report& report) {
+  std::vector<std::string> shortfalls;
+  for (const Reason& problem : report.problems) {
+    if (problem.kind == Reason::Kind::cannot) shortfalls.push_back(problem.code);
+  }
+  for (const GpuEntry& gpu : survey.gpus()) {
+    const auto serves = [&](const Pair& pair) {
+      return pair.zero_copy() && pair.gpu.index == gpu.index &&
+             pair.gpu.device.pci_address == gpu.device.pci_address;
+    };
+    if (!gpu.hidden && std::ranges::none_of(report.pairs, serves))
+      shortfalls.push_back(fmt::format("GPU {} has no zero-copy route", gpu.device.pci_address));
+  }
+  return shortfalls;
+}
+
+}  // namespace skua::info

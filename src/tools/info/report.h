@@ -1,0 +1,47 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "md/route_path.h"
+#include "tools/info/survey.h"
+
+// The judgement of a survey. Nothing here looks at the host.
+namespace skua::info {
+
+enum class Confidence : std::uint8_t { inferred, registered, verified };
+const char* name_of(Confidence confidence);
+
+struct Pair {
+  GpuEntry gpu;
+  std::string nic;
+  std::optional<Route> route;  // empty where no transfer would work
+  Confidence confidence = Confidence::inferred;
+  md::Distance distance = md::Distance::unknown;
+  std::vector<md::Reason> reasons{};
+
+  bool zero_copy() const { return route && route != Route::staged; }
+  const char* route_name() const { return route ? name_of(*route) : "none"; }
+};
+
+struct Report {
+  std::vector<Pair> pairs;
+  std::vector<md::Reason> problems;  // that are not one pair's
+};
+
+Report judge(const Survey& survey);
+
+// Why skua_rc cannot use a port at all.
+std::optional<md::Reason> judge_port(const Survey& survey, const NicPort& port);
+
+std::vector<md::Reason> judge_ucx(const Survey& survey);
+
+// Whether one of UCX's comma-separated lists, such as UCX_TLS, lets one of `names` through.
+bool list_allows(std::string_view list, const std::vector<std::string>& names);
+
+// What stands between the host and a zero-copy route for each GPU; empty if nothing does.
+std::vector<std::string> zero_copy_shortfalls(const Survey& survey, const Report& report);
+
+}  // namespace skua::info

@@ -1,0 +1,76 @@
+#include "tools/info/survey.h"
+
+#include <algorithm>
+
+namespace skua::info {
+namespace {
+
+template <class Item, class Key>
+const Item* find_by(const std::vector<Item>& items, Key Item::*key, const Key& wanted) {
+  const auto found = std::ranges::find(items, wanted, key);
+  return found == items.end() ? nullptr : &*found;
+}
+
+}  // namespace
+
+std::vector<GpuEntry> Survey::gpus() const {
+  std::vector<GpuEntry> all;
+  for (const host::GpuStack& stack : machine.stacks) {
+    const DriverAnswer* answer = driver(stack.family);
+    const std::vector<md::Device> listed = answer != nullptr ? answer->devices : std::vector<md::Device>();
+    for (std::size_t i = 0; i < listed.size(); ++i)
+      all.push_back({stack.family, listed[i], static_cast<int>(i)});
+    for (const host::Gpu& gpu : stack.gpus) {
+      if (find_by(listed, &md::Device::pci_address, gpu.place.address) != nullptr) continue;
+      all.push_back({stack.family, {"", gpu.place.address, {}, {}}, std::nullopt, !listed.empty()});
+    }
+  }
+  std::ranges::stable_sort(all, {}, [](const GpuEntry& gpu) { return gpu.device.pci_address; });
+  return all;
+}
+
+const DriverAnswer* Survey::driver(const std::string& vendor) const {
+  return find_by(answers.drivers, &DriverAnswer::vendor, vendor);
+}
+
+const NicAnswer* Survey::nic_answer(const std::string& name) const {
+  return answers.verbs ? find_by(answers.verbs->nics, &NicAnswer::name, name) : nullptr;
+}
+
+md::Pairing Survey::pairing(const GpuEntry& gpu, const NicPort* port) const {
+  md::Pairing pairing{.rules = md::rules_of(gpu.vendor), .kernel = kernel, .device = gpu.device};
+  if (port != nullptr) pairing.nic = port->nic;
+  if (const NicAnswer* answer = nic_answer(pairing.nic.name))
+    pairing.nic_imports_dmabuf = answer->imports_dmabuf;
+  pairing.locate(machine);
+  return pairing;
+}
+
+const Trial* Survey::trial(const GpuEntry& gpu, const std::string& nic, Route route) const {
+  const auto found = std::ranges::find_if(answers.trials, [&](const Trial& trial) {
+    return trial.vendor == gpu.vendor && trial.device == gpu.index && trial.nic == nic &&
+           trial.route == route;
+  });
+  return found == answers.trials.end() ? nullptr : &*found;
+}
+
+Survey survey_files(host::Root& root, const Settings& settings) {
+  Survey survey;
+  survey.settings = settings;
+  survey.kernel = host::collect_kernel(root, settings.kernel_config);
+  survey.config_problem = md::judge_preferred_config(root, settings.kernel_config);
+  survey.machine = host::collect_machine(root, md::gpu_families());
+  for (const host::Nic& nic : survey.machine.nics) {
+    for (const host::Port& port : host::collect_ports(root, nic))
+      survey.ports.push_back({fmt::format("{}:{}", nic.name, port.number), nic, port});
+  }
+  survey.limits = host::collect_limits(root);
+
+  std::set<std::string> seen;
+  for (const host::Source& source : root.trail().sources) {
+    if (seen.insert(source.path).second) survey.sources.push_back(source);
+  }
+  return survey;
+}
+
+}  // namespace skua::info
