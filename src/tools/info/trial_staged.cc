@@ -109,7 +109,6 @@ Result<> run(Trial& trial, Trial::Outcome& outcome, const Announce& announce) {
   setenv("UCX_TLS", fmt::format("{},skua_{}", wire, trial.vendor).c_str(), 1);
   setenv("UCX_NET_DEVICES", trial.nic.empty() ? "all" : trial.nic.c_str(), 1);
   setenv("UCX_SKUA_ROUTES", "staged", 1);
-  setenv("UCX_WARN_UNUSED_ENV_VARS", "n", 1);
   announce("setting up staging over " + wire);
   load_plugins();
   // Never freed: UCP still holds them.
