@@ -9,7 +9,7 @@ check_output "UCX's allocation hooks patch the simulated driver" 'bistro: instal
     with_build --sim cuda env UCX_MEM_LOG_LEVEL=info UCX_TLS=self,sm ucx_info -p -u t
 
 one_test() { with_build --sim cuda,rocm env "$@" "$build/test_sim" --gtest_filter='*.AFreedAddress*'; }
-check_fails "the environment fails a call, and says so" 'skua-sim: calls=[0-9]+ failures=1 ' \
+check_fails "the environment fails a call, and says so" '^skua-sim: failing cuMemAlloc' \
     one_test SKUA_SIM_FAIL=cuMemAlloc:2 SKUA_SIM_REPORT=1
 
 refused() { # PATTERN COMMAND...
