@@ -35,6 +35,7 @@ class Control {
   //   "ibv_reg_mr:2+=14"   the second call and all later ones, with EFAULT
   //   "hsa_*:7", "*:7"     the seventh of the calls that match
   //   "async:3"            the third asynchronous copy, once it runs; "*" does not match it
+  //   "cuInit=hang"        never returns; "=crash" raises SIGSEGV
   // A call that releases something still does so, and then reports the error.
   virtual void fail(const char* rules) = 0;
   virtual std::uint64_t failures() = 0;  // since fail()

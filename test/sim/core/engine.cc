@@ -143,7 +143,7 @@ void wait_until(const std::function<bool()>& condition, Clock::time_point deadli
   }
 }
 
-bool finish(std::shared_ptr<Work> work) {
+bool finish(const std::shared_ptr<Work>& work) {
   if (!work) return true;
   // Only what it depends on may run early, or a wait on one stream would hide a missing wait on another.
   std::vector<Work*> needed{work.get()};
@@ -153,10 +153,11 @@ bool finish(std::shared_ptr<Work> work) {
     if (std::exchange(next->due, Clock::time_point::min()) == Clock::time_point::min()) continue;
     for (const auto& other : next->after) needed.push_back(other.get());
   }
-  while (!work->done) {
+  const auto awaited = std::shared_ptr<const Work>(work);  // the caller's pointer may change while we sleep
+  while (!awaited->done) {
     if (!run_round(Clock::time_point::min())) engine().progressed.wait_for(mutex(), kPollInterval);
   }
-  return !work->failed;
+  return !awaited->failed;
 }
 
 void wake_waiters() {

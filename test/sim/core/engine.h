@@ -39,7 +39,7 @@ void run_due_work();
 void wait_until(const std::function<bool()>& condition,
                 Clock::time_point deadline = Clock::time_point::max());
 // Returns whether it succeeded.
-bool finish(std::shared_ptr<Work> work);
+bool finish(const std::shared_ptr<Work>& work);
 
 // Something changed on which work or a waiting thread may depend.
 void wake_waiters();

@@ -2,7 +2,9 @@
 
 #include <fnmatch.h>
 #include <pthread.h>
+#include <unistd.h>
 
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
@@ -18,6 +20,8 @@ namespace {
 
 constexpr const char* kAsync = "async";
 constexpr int kMaxGpus = 8;
+constexpr int kHang = -1;
+constexpr int kCrash = -2;
 
 struct Rule {
   std::string pattern;
@@ -71,7 +75,8 @@ void read_gpus(const std::string& name, std::uint32_t& mask) {
 Rule parse_rule(std::string text) {
   Rule rule;
   if (const std::size_t equals = text.find('='); equals != std::string::npos) {
-    rule.error = static_cast<int>(parse_number("FAIL", text.substr(equals + 1), INT32_MAX));
+    const std::string code = text.substr(equals + 1);
+    rule.error = code == "hang" ? kHang : code == "crash" ? kCrash : parse_number("FAIL", code, INT32_MAX);
     text.resize(equals);
   }
   if (const std::size_t colon = text.find(':'); colon != std::string::npos) {
@@ -169,6 +174,8 @@ class State final : public Control {
     }
     if (error != 0) ++failures_;
     if (error != 0 && reports_) std::fprintf(stderr, "skua-sim: failing %s\n", function);
+    if (error == kCrash) std::raise(SIGSEGV);
+    while (error == kHang) pause();
     return error;
   }
 

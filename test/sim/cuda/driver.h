@@ -44,7 +44,7 @@ bool is_device(CUdevice device);
 CUcontext current_context();
 
 std::shared_ptr<Allocation> find_allocation(CUdeviceptr address);
-std::shared_ptr<Allocation> allocation_at(CUdeviceptr base);
+std::shared_ptr<Allocation> allocation_at(CUdeviceptr address);
 void free_memory_of(CUcontext context);
 
 // Null for a bad handle. The default streams are those of the current context.

@@ -12,10 +12,12 @@ one_test() { with_build --sim cuda,rocm env "$@" "$build/test_sim" --gtest_filte
 check_fails "the environment fails a call, and says so" '^skua-sim: failing cuMemAlloc' \
     one_test SKUA_SIM_FAIL=cuMemAlloc:2 SKUA_SIM_REPORT=1
 
+ends_with() { local status=0; "${@:2}" || status=$?; ((status == $1)); }
+check "a call can crash" ends_with 139 one_test SKUA_SIM_FAIL=cuInit=crash
+check "a call can hang" ends_with 124 one_test SKUA_SIM_FAIL=cuInit=hang timeout 0.5
+
 refused() { # PATTERN COMMAND...
-    local status=0
-    "${@:2}" 2>"$scratch/errors" || status=$?
-    ((status == 125))
+    ends_with 125 "${@:2}" 2>"$scratch/errors"
     grep -E "$1" "$scratch/errors"
 }
 for setting in FAIL=cuInit:0 FAIL=cuInit=x NO_GDR=9 BAR_BYTES=1.5M CUDA_GPUS=-1; do
