@@ -9,6 +9,7 @@ constexpr double kRingLatency = 90e-9;
 constexpr double kRingOverhead = 15e-9;
 constexpr double kRingBandwidth = 12e9;
 constexpr double kRequestOverhead = 150e-9;
+constexpr double kHostZcopyOverhead = 1.5e-6;  // it saves no copy, so it pays only for long messages
 constexpr double kHostBandwidth = 9e9;
 constexpr double kGpuCopyLatency = 2e-6;
 constexpr double kGpuBandwidth = 28e9;
@@ -36,9 +37,10 @@ ucx::Costs costs_of(const ucx::CostQuestion& question) {
   const int gpus = int{is_gpu(question.local_type)} + int{is_gpu(question.remote_type)};
   const bool zcopy =
       operation == Operation::put_zcopy || operation == Operation::get_zcopy || operation == Operation::last;
-  const double bandwidth =
-      zcopy && (gpus != 0 || operation == Operation::last) ? kGpuBandwidth : kHostBandwidth;
-  return {kRequestOverhead, 0, 0, 2 * kRingLatency + gpus * kGpuCopyLatency, {bandwidth, 0}};
+  const double latency = 2 * kRingLatency + gpus * kGpuCopyLatency;
+  if (!zcopy) return {kRequestOverhead, 0, 0, latency, {kHostBandwidth, 0}};
+  // Host memory gets the GPU's bandwidth too, or UCP would send it by way of a GPU buffer.
+  return {gpus != 0 ? kRequestOverhead : kHostZcopyOverhead, 0, 0, latency, {kGpuBandwidth, 0}};
 }
 
 }  // namespace skua::shm

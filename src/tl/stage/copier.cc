@@ -9,7 +9,7 @@ namespace skua::stage {
 namespace {
 
 // A batch finishes as a whole, so a larger one would hold up the next step of the pipeline.
-constexpr std::size_t kBatchBytes = std::size_t{256} << 10;
+constexpr std::size_t kBatchBytes = std::size_t{512} << 10;
 
 ucs_status_t report(const Error& error) {
   log::error("a copy for a staged transfer failed: {}", error.message);

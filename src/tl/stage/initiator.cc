@@ -12,8 +12,9 @@ namespace {
 using Step = Fragment::Step;
 
 constexpr std::size_t kMaxTransfers = 1024;  // of one link
+constexpr std::size_t kSplits = 2;
 constexpr std::size_t kLeastSplit = std::size_t{64} << 10;
-constexpr std::size_t kStreamingFragment = std::size_t{2} << 20;
+constexpr std::size_t kStreamingFragment = kMaxFragment;
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;  // stays in the processor's cache
 
 // The wire can use the user's buffer, and so can a peer that stages.
@@ -76,7 +77,7 @@ std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
   if (transfer.access.route == Route::host && transfer.key.route() == Route::host) {
     size = kHostFragment;
   } else if (transfer.link->transfers_ == 1) {
-    size = std::clamp(std::bit_floor(transfer.length / 4), kLeastSplit, size);
+    size = std::clamp(std::bit_floor(transfer.length / kSplits), kLeastSplit, size);
   }
   return shop_.pool != nullptr ? std::min(size, shop_.source.largest_fragment) : size;
 }
