@@ -1,3 +1,6 @@
+EXTRA_DIST += .ci/run .clang-format .clang-tidy docs/testing.md test/suites \
+	$(addprefix contrib/,build check deps lint quickstart rdma-vm vm with-build)
+
 if HAVE_SIM
 # Listed as programs, these libraries are linked in place under their real names, and never installed.
 SIMULATORS = \

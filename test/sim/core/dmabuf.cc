@@ -60,8 +60,9 @@ bool was_closed(const std::pair<const FileId, Export>& entry) {
 int export_dmabuf(const Extents& extents) {
   forget_closed_dmabufs();
   const int device = open("/dev/udmabuf", O_RDWR | O_CLOEXEC);
-  const int fd = device >= 0 ? create_udmabuf(device, extents) : create_stand_in(extents);
+  int fd = device >= 0 ? create_udmabuf(device, extents) : -1;
   if (device >= 0) close(device);
+  if (fd < 0) fd = create_stand_in(extents);  // also for more than udmabuf's limit, which is usually 64 MiB
   if (fd < 0) return -1;
   Export& entry = exports()[id_of(fd)];
   entry.fd = fd;
