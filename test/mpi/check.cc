@@ -77,19 +77,23 @@ class Window {
   MPI_Win handle = MPI_WIN_NULL;
 };
 
-// Every rank to every rank, itself included.
+// Every rank to every other, and perhaps to itself.
+template <bool kToSelf>
 void send_receive(const World& world, int length) {
   Blocks out(world, length);
   Blocks in(world, length);
   std::vector<MPI_Request> requests;
   for (int peer = 0; peer < world.size; ++peer) {
+    if (peer == world.rank && !kToSelf) continue;
     out.write(peer, world.seed(world.rank, peer));
     MPI_Isend(out.at(peer), length, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests.emplace_back());
     MPI_Irecv(in.at(peer), length, MPI_BYTE, peer, 0, MPI_COMM_WORLD, &requests.emplace_back());
   }
   std::vector<MPI_Status> statuses(requests.size());
   MPI_Waitall(requests.size(), requests.data(), statuses.data());
-  for (int peer = 0; peer < world.size; ++peer) in.expect(peer, world.seed(peer, world.rank));
+  for (int peer = 0; peer < world.size; ++peer) {
+    if (peer != world.rank || kToSelf) in.expect(peer, world.seed(peer, world.rank));
+  }
 }
 
 void fence(const World& world, int length) {
@@ -190,9 +194,19 @@ void alltoall(const World& world, int length) {
   for (int peer = 0; peer < world.size; ++peer) in.expect(peer, world.seed(peer, world.rank));
 }
 
-// A message to oneself crosses between host and GPU memory with no help from the MPI.
-void copy_through_ucx(const void* from, void* to, int count) {
-  MPI_Sendrecv(from, count, MPI_INT, 0, 0, to, count, MPI_INT, 0, 0, MPI_COMM_SELF, MPI_STATUS_IGNORE);
+void alltoall_to_others(const World& world, int length) {
+  Blocks out(world, length);
+  Blocks in(world, length);
+  std::vector<int> counts;
+  std::vector<int> offsets;
+  for (int peer = 0; peer < world.size; ++peer) {
+    (peer == world.rank ? in : out).write(peer, world.seed(world.rank, peer));
+    counts.push_back(peer == world.rank ? 0 : length);
+    offsets.push_back(peer * length);
+  }
+  MPI_Alltoallv(out.at(0), counts.data(), offsets.data(), MPI_BYTE, in.at(0), counts.data(), offsets.data(),
+                MPI_BYTE, MPI_COMM_WORLD);
+  for (int peer = 0; peer < world.size; ++peer) in.expect(peer, world.seed(peer, world.rank));
 }
 
 template <bool kThroughHost>
@@ -203,9 +217,9 @@ void allreduce(const World& world, int count) {
   buffer.upload(0, std::as_bytes(std::span(values)));
   if (kThroughHost) {
     std::vector<int> host(count);
-    copy_through_ucx(buffer.data(), host.data(), count);
+    buffer.download(0, std::as_writable_bytes(std::span(host)));
     MPI_Allreduce(MPI_IN_PLACE, host.data(), count, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
-    copy_through_ucx(host.data(), buffer.data(), count);
+    buffer.upload(0, std::as_bytes(std::span(host)));
   } else {
     MPI_Allreduce(MPI_IN_PLACE, buffer.data(), count, MPI_INT, MPI_SUM, MPI_COMM_WORLD);
   }
@@ -221,7 +235,8 @@ struct Step {
 };
 
 constexpr Step kSteps[] = {
-    {"send", send_receive},
+    {"send", send_receive<false>},
+    {"send-to-self", send_receive<true>},
     {"fence", fence},
     {"lock", lock},
     {"allocated-window", allocated_window},
@@ -231,6 +246,7 @@ constexpr Step kSteps[] = {
     {"scatter-gather", scatter_gather<false>},
     {"scatter-gather-in-place", scatter_gather<true>},
     {"alltoall", alltoall},
+    {"alltoallv-to-others", alltoall_to_others},
     {"allreduce", allreduce<false>},
     {"allreduce-through-host", allreduce<true>},
 };

@@ -143,6 +143,15 @@ void Registry::drop_all_cached() {
   }
 }
 
+void Registry::for_each_nic(const std::function<void(Nic&, const Settings&)>& visit) {
+  const std::lock_guard all_lock(registries().mutex);
+  for (Registry* registry : registries().all) {
+    if (registry->nic_ == nullptr) continue;
+    const std::lock_guard lock(registry->mutex_);
+    visit(*registry->nic_, registry->settings_);
+  }
+}
+
 // The binding may stop short of `wanted`, where the allocation does.
 Binding& Registry::current_binding(Registration& registration, Range wanted) {
   auto& bindings = registration.bindings_;

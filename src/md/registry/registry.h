@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <unordered_map>
@@ -62,6 +63,9 @@ class Registry {
 
   // Sweeps every registry of the process, and empties their caches.
   static void drop_all_cached();
+
+  // Visits the NIC of every registry of the process. None is closed meanwhile.
+  static void for_each_nic(const std::function<void(Nic&, const Settings&)>& visit);
 
   const Settings& settings() const { return settings_; }
 

@@ -281,6 +281,13 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* poolProps) {
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool memPool, CUmemLocation* location) {
+  ENTER(driver);
+  REQUIRE(memPool != nullptr, INVALID_VALUE);
+  *flags = location->id == memPool->device ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return CUDA_SUCCESS;
+}
+
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   ENTER_RELEASE(driver);
   REQUIRE(immortal<Pools>().created.erase(pool), INVALID_VALUE);

@@ -147,6 +147,15 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* des
   return CUDA_SUCCESS;
 }
 
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location, CUdeviceptr ptr) {
+  ENTER(driver);
+  const auto region = find_allocation(ptr);
+  REQUIRE(region && region->kind == Kind::vmm, INVALID_VALUE);
+  const bool allowed = region->accessible && location->id == region->gpu;
+  *flags = allowed ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return CUDA_SUCCESS;
+}
+
 HOOKABLE(cuMemUnmap)(CUdeviceptr ptr, size_t size) {
   ENTER_RELEASE(driver);
   const auto chunks = chunks_of(ptr, size);

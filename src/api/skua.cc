@@ -1,0 +1,168 @@
+#include "api/skua.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <optional>
+
+#include "api/loader.h"
+#include "base/counters.h"
+#include "base/log.h"
+#include "base/ucx/boundary.h"
+#include "base/ucx/memory_events.h"
+#include "config.h"
+#include "md/registry/registry.h"
+#include "md/registry/route_choice.h"
+#include "md/vendors.h"
+
+namespace skua::api {
+namespace {
+
+static_assert(SKUA_COUNTER_COUNT == kCounterCount);
+static_assert(SKUA_COUNTER_SERVED_BYTES == static_cast<int>(Counter::served_bytes));
+static_assert(SKUA_COUNTER_DOWNGRADES == static_cast<int>(Counter::downgrades));
+static_assert(SKUA_ROUTE_STAGED == static_cast<int>(Route::staged));
+
+template <class Body>
+skua_status_t with_plugins(Body body) noexcept {
+  try {
+    return plugins_loaded() ? body() : SKUA_ERROR_NOT_LOADED;
+  } catch (...) {
+    ucx::status_of_exception();
+    return SKUA_ERROR_OTHER;
+  }
+}
+
+std::optional<md::Range> range_of(const void* address, std::size_t length) {
+  const auto begin = reinterpret_cast<std::uintptr_t>(address);
+  if (begin == 0 || begin + length <= begin) return std::nullopt;
+  return md::Range{begin, begin + length};
+}
+
+skua_memory_type_t type_of(const md::Allocation& allocation) {
+  const bool managed = allocation.kind == md::MemoryKind::managed;
+  if (md::vendor_of(*allocation.runtime).device_type == UCS_MEMORY_TYPE_CUDA) {
+    return managed ? SKUA_MEMORY_CUDA_MANAGED : SKUA_MEMORY_CUDA;
+  }
+  return managed ? SKUA_MEMORY_ROCM_MANAGED : SKUA_MEMORY_ROCM;
+}
+
+struct Trial {
+  skua_status_t status = SKUA_OK;
+  Route route = Route::staged;
+  std::string why{};
+
+  // Lower is better.
+  auto rank() const { return std::tuple(status, route == Route::staged, !why.empty()); }
+};
+
+Trial try_route(md::Range range, const Settings& settings, md::Nic* nic) {
+  md::Binding binding(range, range, UCT_MD_MEM_ACCESS_RMA);
+  if (!binding.range.holds(range)) return {SKUA_ERROR_ARGUMENT};
+  md::choose_route(binding, settings, nic, [] { return false; });
+  Trial trial{binding.refusal ? SKUA_ERROR_NO_ROUTE : SKUA_OK, binding.access.route};
+  if (nic == nullptr && binding.is_gpu()) {
+    trial.why =
+        "no-nic: no UCP context has a NIC open for skua_rc; fix: Ask after ucp_init, or run skua_info.\n";
+  }
+  for (const md::Reason& reason : binding.reasons) {
+    trial.why += fmt::format("{}: {}; fix: {}\n", reason.code, reason.text, reason.fix);
+  }
+  if (trial.why.empty() && nic != nullptr && trial.route == Route::staged) {
+    trial.why = "route-disabled: UCX_SKUA_ROUTES prefers staging; fix: Unset UCX_SKUA_ROUTES.\n";
+  }
+  return trial;
+}
+
+Trial best_route(md::Range range, const char* nic_name) {
+  const std::string_view name = nic_name != nullptr ? nic_name : "";
+  std::optional<Trial> best;
+  md::Registry::for_each_nic([&](md::Nic& nic, const Settings& settings) {
+    if (nic_name != nullptr && nic.answers().name != name.substr(0, name.find(':'))) return;
+    if (best && best->rank() == Trial{SKUA_OK, Route::dmabuf}.rank()) return;
+    const Trial trial = try_route(range, settings, &nic);
+    if (!best || trial.rank() < best->rank()) best = trial;
+  });
+  if (best) return *best;
+  if (nic_name != nullptr) return {SKUA_ERROR_NO_NIC};
+  const auto settings = Settings::read();
+  if (settings) return try_route(range, *settings, nullptr);
+  log::report(settings.error());
+  return {SKUA_ERROR_OTHER};
+}
+
+// The only way into UCP's caches is to report a free, after which its memory-type cache would take a
+// live GPU buffer for host memory. Marked as unknown, the range is asked about again.
+void drop_from_ucp(md::Range range) {
+  const ucx::MemoryRange unknown{range.begin, range.length(), UCS_MEMORY_TYPE_UNKNOWN};
+  ucx::report_free(unknown);
+  ucx::abi::MemoryAttributes nothing{};
+  if (md::any_gpu()) ucx::describe_memory(unknown, nothing);
+}
+
+}  // namespace
+}  // namespace skua::api
+
+const char* skua_version() { return PACKAGE_VERSION; }
+
+const char* skua_status_string(skua_status_t status) {
+  switch (status) {
+    case SKUA_OK:
+      return "success";
+    case SKUA_ERROR_ARGUMENT:
+      return "invalid argument";
+    case SKUA_ERROR_NOT_LOADED:
+      return "skua's plugins are not loaded; UCX's log says why";
+    case SKUA_ERROR_NO_NIC:
+      return "no UCP context has that NIC open for skua_rc";
+    case SKUA_ERROR_NO_ROUTE:
+      return "UCX_SKUA_ROUTES allows no route that works";
+    case SKUA_ERROR_OTHER:
+      return "failure; UCX's log says why";
+  }
+  return "unknown status";
+}
+
+const char* skua_route_name(skua_route_t route) {
+  const bool known = static_cast<unsigned>(route) <= SKUA_ROUTE_HOST;
+  return known ? name_of(static_cast<skua::Route>(route)) : "unknown route";
+}
+
+skua_status_t skua_query_memory(const void* address, skua_memory_type_t* type, int* device) {
+  if (type == nullptr) return SKUA_ERROR_ARGUMENT;
+  return skua::api::with_plugins([&] {
+    const auto allocation = skua::md::classify(address);
+    *type = allocation ? skua::api::type_of(*allocation) : SKUA_MEMORY_HOST;
+    if (device != nullptr) *device = allocation ? allocation->device : -1;
+    return SKUA_OK;
+  });
+}
+
+skua_status_t skua_query_route(const void* address, size_t length, const char* nic, skua_route_t* route,
+                               char* why, size_t why_size) {
+  if (why != nullptr && why_size != 0) *why = '\0';
+  const auto range = skua::api::range_of(address, length);
+  if (!range || route == nullptr || (why == nullptr && why_size != 0)) return SKUA_ERROR_ARGUMENT;
+  return skua::api::with_plugins([&] {
+    const auto trial = skua::api::best_route(*range, nic);
+    if (why_size != 0) why[trial.why.copy(why, why_size - 1)] = '\0';
+    if (trial.status == SKUA_OK) *route = static_cast<skua_route_t>(trial.route);
+    return trial.status;
+  });
+}
+
+skua_status_t skua_read_counters(uint64_t* values, size_t count) {
+  if (values == nullptr && count != 0) return SKUA_ERROR_ARGUMENT;
+  std::fill_n(values, count, 0);
+  skua_core_read_counters(values, count);
+  return SKUA_OK;
+}
+
+skua_status_t skua_drop_registrations(const void* address, size_t length) {
+  const auto range = skua::api::range_of(address, length);
+  if (!range && length != 0) return SKUA_ERROR_ARGUMENT;
+  return skua::api::with_plugins([&] {
+    if (range) skua::api::drop_from_ucp(*range);
+    skua::md::Registry::drop_all_cached();
+    return SKUA_OK;
+  });
+}
