@@ -11,7 +11,8 @@ noinst_PROGRAMS += $(SIMULATORS)
 sim: $(SIMULATORS)
 
 test/sim/%.o: AM_CPPFLAGS += -I$(srcdir)/test $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS)
-test/sim/%.o: CXXFLAGS += -fPIC -Og
+test/sim/%.o: AM_CXXFLAGS += -fPIC
+test/sim/%.o: CXXFLAGS += -Og
 SIM_LINK = $(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -o $@ -Wl,-soname,$(@F) \
 	-Wl,-z,nodelete,-Bsymbolic-functions,--as-needed,-rpath,'$$ORIGIN:$$ORIGIN/..'
 
@@ -42,8 +43,8 @@ stage_sim_rocm_libamdhip64_so_LINK = $(SIM_LINK)
 stage_sim_rocm_libamdhip64_so_LDADD = stage/sim/rocm/libhsa-runtime64.so.1 stage/sim/libskuasim.so
 stage_sim_rocm_libamdhip64_so_SOURCES = test/sim/rocm/hip.cc
 
-# Every process of the virtual machine loads the interposer, so it does without libstdc++.
-test/sim/verbs.o: CXXFLAGS += -O2 -fno-exceptions
-stage_sim_libskuasimverbs_so_LINK = $(SIM_LINK)
+# Every process of the virtual machine loads the interposer, so it does without libstdc++ and sanitizers.
+test/sim/verbs.o: CXXFLAGS += -O2 -fno-exceptions -fno-sanitize=all
+stage_sim_libskuasimverbs_so_LINK = $(SIM_LINK) -fno-sanitize=all
 stage_sim_libskuasimverbs_so_SOURCES = test/sim/verbs.cc
 endif

@@ -63,3 +63,19 @@ through_the_machine() {
     [[ $status == 9 && $(<out) == seen && $(<err) == 'a "b"' && -e kept/file && ! -e lost ]]
 }
 limit=180 check "--vm passes files, environment, both streams and the status" through_the_machine
+
+# The first two files cannot be read as one unit, and the fault is in the second.
+mkdir "$scratch/src"
+echo 'static int name = 0;' >"$scratch/src/a.cc"
+echo 'static int* name = 0;' >"$scratch/src/b.cc"
+echo 'static int other = 0;' >"$scratch/src/c.cc"
+echo 'int  spaced;' >"$scratch/src/d.h"
+printf '#!/bin/bash\ncd there\n' >"$scratch/src/script"
+echo 'def untyped(x): pass' >"$scratch/src/e.py"
+lint() { (cd "$scratch/src" && "$top/contrib/lint" "$@"); }
+check "lint passes clean files" lint a.cc c.cc
+check_fails "lint runs clang-tidy on files that clash" 'b.cc:1:.*modernize-use-nullptr' lint a.cc b.cc c.cc
+check_fails "lint runs clang-tidy on joined files" 'b.cc:1:.*modernize-use-nullptr' lint b.cc c.cc
+check_fails "lint runs clang-format" 'd.h:1:.*clang-format' lint d.h
+check_fails "lint runs shellcheck" 'SC2164' lint script
+check_fails "lint runs mypy" 'missing a type annotation' lint e.py
