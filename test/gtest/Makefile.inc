@@ -5,6 +5,7 @@ TEST_LIBS = libskuacore.la $(CORE_LIBS) -lgtest_main $(GTEST_LIBS) -lrapidcheck 
 # Unoptimised, tests compile in a third of the time.
 test/gtest/%.o: CXXFLAGS += -O0
 
+include test/gtest/api/Makefile.inc
 include test/gtest/base/host/Makefile.inc
 include test/gtest/md/Makefile.inc
 include test/gtest/sim/Makefile.inc

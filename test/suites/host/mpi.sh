@@ -1,0 +1,67 @@
+#!/bin/bash
+# Real MPI jobs on one host, started by skua_run, on the simulated GPUs.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../lib.sh"
+# shellcheck source=test/mpi/jobs.sh
+source "$top/test/mpi/jobs.sh"
+
+# A CUDA, a ROCm and a GPU-less rank, each with only its own driver.
+mixed_job() { # STEP...
+    local sim=$build/stage/sim rank=("$program" "cuda,rocm,host" "$@")
+    skua_run "$mpiexec" -n 1 env "LD_LIBRARY_PATH=$sim/cuda:$LD_LIBRARY_PATH" "${rank[@]}" \
+        : -n 1 env "LD_LIBRARY_PATH=$sim/rocm:$LD_LIBRARY_PATH" "${rank[@]}" \
+        : -n 1 "${rank[@]}" | expect_steps staged "$@"
+}
+
+simulated() { with_build --sim cuda env -u UCX_MODULE_DIR skua_run "$mpiexec" "$@"; }
+cuda_job() { simulated -n 4 "$program" cuda,cuda-vmm,cuda-pool,cuda-managed "$@" | expect_steps staged "$@"; }
+python_job() { simulated -n 2 "${mpiexec%/*}/python" "$top/test/mpi/exchange.py" driver; }
+
+for mpi in openmpi mpich; do
+    use_mpi $mpi || continue
+    check "$mpi: a CUDA, a ROCm and a GPU-less rank" mixed_job "${portable_steps[@]}"
+    check "$mpi: four kinds of CUDA memory" cuda_job send fence lock bcast
+    check_output "$mpi: mpi4py" 'driver verified' python_job
+done
+use_mpi openmpi || exit 0
+
+with_cuda_support() {
+    unset OMPI_MCA_coll_tuned_use_dynamic_rules
+    OMPI_MCA_opal_cuda_support=1 "$@"
+}
+check "openmpi with its CUDA support: collectives that copy and reduce" \
+    with_cuda_support cuda_job send-to-self allgather scatter-gather alltoall allreduce
+check "openmpi with its CUDA support: an all-reduce across vendors" with_cuda_support mixed_job allreduce
+
+through_ucc() {
+    OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 UCC_COLL_TRACE=info \
+        with_build --sim rocm skua_run "$mpiexec" -n 2 "$program" rocm,host allreduce-through-host |
+        expect_steps host allreduce-through-host
+}
+check_output "openmpi: UCC's all-reduce runs on skua" 'Allreduce.*TL_UCP' through_ucc
+
+over_tcp() { UCX_TLS=tcp,self,skua_cuda python_job; }
+check_fails "the mpi4py test notices when skua carries nothing" 'skua carried 0 bytes' over_tcp
+
+# The agent stands in for ssh, which passes no environment on.
+remote_rank() {
+    # Open MPI starts no daemon where there is only loopback.
+    PATH=$PATH:/usr/sbin:/sbin
+    ip link add veth0 type veth peer name veth1
+    ip address add 192.0.2.1/24 dev veth0
+    ip link set veth0 up
+    ip link set veth1 up
+    cat >"$scratch/agent" <<END
+#!/bin/sh
+shift
+exec env -i HOME="$HOME" PATH="$PATH" sh -c "\$*"
+END
+    chmod +x "$scratch/agent"
+    UCX_SKUA_STATS=y skua_run "$mpiexec" --prtemca plm_ssh_agent "$scratch/agent" --host elsewhere -n 1 \
+        --stdin none -x LANG=C env >"$scratch/remote"
+    grep -x 'UCX_SKUA_STATS=y' "$scratch/remote"
+    grep -E '^(UCX_MODULE_DIR|LD_PRELOAD)=.*skua' "$scratch/remote"
+    grep '^UCX_TLS=skua_rc,' "$scratch/remote"
+    grep -x 'OMPI_MCA_pml=ucx' "$scratch/remote"
+}
+check "openmpi: a remote rank gets the settings, beside the user's -x" remote_rank
