@@ -71,6 +71,8 @@ bool Connection::send(std::span<const std::byte> message) {
   return true;
 }
 
+void Connection::peer_complained(const Error& error) { interface_.fail_endpoints_to(peer_, error); }
+
 unsigned Connection::read_ring() {
   unsigned count = 0;
   for (RingReader::Record record{}; count < kRecordsAtOnce && in_; ++count) {
@@ -133,6 +135,7 @@ Result<> Connection::take_peer(const Socket::Received& received) {
   auto segment = interface_.segment_of(received.notice.worker, received.descriptors[0]);
   SKUA_TRY(segment);
   peer_segment_ = std::move(*segment);
+  peer_ = received.notice.worker;
   peer_bell_ = received.notice.number;
   state_ = State::open;
   return {};

@@ -34,6 +34,8 @@ class Connection final : public stage::Link {
   bool send(std::span<const std::byte> message) override;
   stage::Pool* peer_pool() override { return peer_segment_ != nullptr ? &peer_segment_->pool() : nullptr; }
 
+  void peer_complained(const Error& error) override;
+
   bool has_news() const { return in_ && !in_->empty(); }
   unsigned read_ring();
   bool stop_polling() { return !in_ || in_->stop_polling(); }

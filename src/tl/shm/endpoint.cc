@@ -17,7 +17,7 @@ std::byte* append(std::byte* to, const void* from, std::size_t length) {
 
 }  // namespace
 
-Endpoint::Endpoint(Interface& interface, std::uint64_t peer) : wire::Endpoint(interface), peer_(peer) {}
+Endpoint::Endpoint(Interface& interface, std::uint64_t peer) : wire::Endpoint(interface, peer) {}
 
 template <class Fill>
 ssize_t Endpoint::send_message(std::uint8_t id, std::size_t most, Fill fill) {
@@ -113,7 +113,7 @@ ucs_status_t Endpoint::check(unsigned /*flags*/, uct_completion_t* /*completion*
 
 bool Endpoint::is_connected_to(const ucx::PeerAddress& peer) const {
   const auto worker = static_cast<const Interface&>(wire()).worker_at(peer);
-  return worker && *worker == peer_;
+  return worker && *worker == this->peer();
 }
 
 ucs_status_t Endpoint::ready_for(uct_rkey_t key) {
@@ -125,7 +125,7 @@ ucs_status_t Endpoint::ready_for(uct_rkey_t key) {
 ucs_status_t Endpoint::connect() {
   if (peer_has_left_) {
     fail(skua::fail(UCS_ERR_CONNECTION_RESET, "skua_shm: the peer has closed its worker"));
-  } else if (const auto connection = static_cast<Interface&>(wire()).dial(peer_, *this)) {
+  } else if (const auto connection = static_cast<Interface&>(wire()).dial(peer(), *this)) {
     link_ = *connection;
   } else {
     fail(skua::fail(connection.error().status, "skua_shm cannot connect: {}", connection.error().message));

@@ -55,7 +55,6 @@ class Endpoint final : public wire::Endpoint {
   ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
                         uct_rkey_t key, uct_completion_t* completion);
 
-  std::uint64_t peer_;
   bool peer_has_left_ = false;
 };
 

@@ -50,7 +50,9 @@ Result<> Engine::receive(Link& link, std::span<const std::byte> message) {
   const auto decoded = decode(message);
   SKUA_TRY(decoded);
   if (decoded->kind == Message::Kind::reply) return initiator_.take_reply(link, *decoded);
-  return target_.take_request(link, *decoded);
+  if (decoded->kind != Message::Kind::complaint) return target_.take_request(link, *decoded);
+  link.peer_complained(error_in(*decoded));
+  return {};
 }
 
 void Engine::moved(Fragment& ticket) {
@@ -101,6 +103,7 @@ unsigned Engine::run_links() {
   for (unsigned round = 0; round < kMaxRounds; ++round) {
     const unsigned before = count;
     for (Link* link : links) {
+      if (link->complaint_) Workshop::send_complaint(*link);
       if (initiator_.start_fragment(*link)) ++count;
       for (; !link->outbox_.empty(); ++count) {
         Fragment& fragment = link->outbox_.pop();
@@ -110,7 +113,7 @@ unsigned Engine::run_links() {
       }
     }
     std::erase_if(links, [](Link* link) {
-      link->scheduled_ = !link->unstarted_.empty() || !link->outbox_.empty();
+      link->scheduled_ = !link->unstarted_.empty() || !link->outbox_.empty() || link->complaint_;
       return !link->scheduled_;
     });
     if (count == before || links.empty()) break;

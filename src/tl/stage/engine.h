@@ -31,6 +31,9 @@ class Engine {
   ucs_status_t get_unpacked(Link& link, uct_unpack_callback_t unpack, void* argument, std::size_t length,
                             RemoteBuffer from, uct_completion_t* completion);
 
+  // For a transfer that this side refuses before it reaches the engine.
+  void complain(Link& link, const Error& error) { shop_.complain(link, error); }
+
   // After an error the peer is not to be believed, and the wire ends the link.
   Result<> receive(Link& link, std::span<const std::byte> message);
   void moved(Fragment& ticket);

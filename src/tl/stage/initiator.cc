@@ -23,13 +23,20 @@ bool goes_without_pool(const Transfer& transfer) {
   return transfer.access.direct && (transfer.key.direct() || (transfer.access.rights & right) != 0);
 }
 
+bool is_first_failure(const Fragment& fragment) {
+  return fragment.transfer != nullptr && fragment.transfer->status == UCS_OK;
+}
+
 }  // namespace
 
 ucs_status_t Initiator::start(const Transfer& wanted) {
   Link& link = *wanted.link;
   if (link.transfers_ >= kMaxTransfers) return UCS_ERR_NO_RESOURCE;
   if (!goes_without_pool(wanted)) {
-    if (const Result<> opened = shop_.open_pool(); !opened) return log::report(opened.error());
+    if (const Result<> opened = shop_.open_pool(); !opened) {
+      shop_.complain(link, opened.error());
+      return log::report(opened.error());
+    }
   }
   shop_.schedule(link);
   Transfer& transfer = admit(wanted);
@@ -82,8 +89,8 @@ std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
   return shop_.pool != nullptr ? std::min(size, shop_.source.largest_fragment) : size;
 }
 
-// A link may hold as much as is free for each busy link. So peers that have stopped answering never hold
-// the whole pool: with n of them, one part in n + 1 is left.
+// A link may hold as much as is free for each busy link. So n peers that have stopped answering leave
+// about one part in n of the pool to the rest, until the shares come down to the least block.
 std::size_t Initiator::fair_share(const Link& link) const {
   const std::size_t share = shop_.own_room->free_bytes() / std::max<std::size_t>(busy_links_, 1);
   return share > link.pool_bytes_ ? share - link.pool_bytes_ : 0;
@@ -168,8 +175,7 @@ bool Initiator::post(Fragment& fragment) {
                         .window = pool != nullptr ? pool->for_peer(fragment.offset)
                                                   : WireAddress{fragment.address, access.remote_key},
                         .window_needs_flush = pool == nullptr && access.needs_flush};
-  std::array<std::byte, kMaxMessageSize> bytes;
-  if (!link.send({bytes.data(), encode(request, bytes)})) return false;
+  if (!link.send_message(request)) return false;
   fragment.step = Step::asked;
   return true;
 }
@@ -177,9 +183,12 @@ bool Initiator::post(Fragment& fragment) {
 void Initiator::copied(Fragment& fragment) {
   if (fragment.step == Step::filling && fragment.status == UCS_OK && fragment.transfer != nullptr) {
     shop_.enqueue(fragment, Step::queued);
-  } else {
-    finish(fragment, fragment.status);
+    return;
   }
+  if (fragment.status != UCS_OK && is_first_failure(fragment)) {
+    shop_.complain(*fragment.link, {fragment.status, "its GPU failed to copy the bytes"});
+  }
+  finish(fragment, fragment.status);
 }
 
 void Initiator::crossed(Fragment& fragment) {
@@ -206,12 +215,11 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
     crossed(fragment);
     return {};
   }
-  if (fragment.transfer != nullptr && fragment.transfer->status == UCS_OK) {
-    std::string cause(reply.cause);
-    std::ranges::replace_if(
-        cause, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+  if (is_first_failure(fragment)) {
+    const Error error = error_in(reply);
+    shop_.complain(link, error);
     log::error("the peer refused a {} of {} bytes: {}", fragment.sends ? "put" : "get",
-               fragment.transfer->length, cause);
+               fragment.transfer->length, error.message);
   }
   finish(fragment, reply.status);
   return {};

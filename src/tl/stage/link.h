@@ -2,9 +2,11 @@
 
 #include <uct/api/uct.h>
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 
@@ -93,6 +95,10 @@ class Link {
     return false;
   }
 
+  // The peer has failed to move a buffer of ours. If that was a rendezvous, UCP here waits for it for ever,
+  // unless the endpoints to that peer fail: see wire::Interface::fail_endpoints_to().
+  virtual void peer_complained(const Error& /*error*/) {}
+
   // Some transfer that this side started has not completed.
   bool has_transfers() const { return transfers_ != 0; }
 
@@ -108,12 +114,18 @@ class Link {
   friend class Target;
   friend struct Workshop;
 
+  bool send_message(const Message& message) {
+    std::array<std::byte, kMaxMessageSize> bytes;
+    return send({bytes.data(), encode(message, bytes)});
+  }
+
   Queue<Transfer> unstarted_;
   Queue<Fragment> outbox_;
   std::size_t transfers_ = 0;
   std::size_t fragments_ = 0;
   std::size_t pool_bytes_ = 0;
-  std::size_t requests_ = 0;  // of the peer
+  std::size_t requests_ = 0;        // of the peer
+  std::optional<Error> complaint_;  // not sent yet
   bool scheduled_ = false;
   ucs_status_t unreported_ = UCS_OK;
 };

@@ -13,6 +13,10 @@ constexpr std::size_t kRequestSize = 40;
 
 Error malformed(const char* how) { return fail(UCS_ERR_INVALID_PARAM, "a staging message {}", how); }
 
+bool carries_status(Message::Kind kind) {
+  return kind == Message::Kind::reply || kind == Message::Kind::complaint;
+}
+
 }  // namespace
 
 std::size_t encode(const Message& message, std::span<std::byte, kMaxMessageSize> bytes) {
@@ -22,7 +26,7 @@ std::size_t encode(const Message& message, std::span<std::byte, kMaxMessageSize>
   out[2] = static_cast<std::byte>(message.window_needs_flush);
   out[3] = static_cast<std::byte>(-message.status);
   store_le(out + 4, message.tag);
-  if (message.kind == Message::Kind::reply) {
+  if (carries_status(message.kind)) {
     return kHeaderSize +
            message.cause.copy(reinterpret_cast<char*>(out + kHeaderSize), bytes.size() - kHeaderSize);
   }
@@ -34,6 +38,13 @@ std::size_t encode(const Message& message, std::span<std::byte, kMaxMessageSize>
   return kRequestSize;
 }
 
+Error error_in(const Message& message) {
+  std::string cause(message.cause);
+  std::ranges::replace_if(
+      cause, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+  return {message.status, cause};
+}
+
 Result<Message> decode(std::span<const std::byte> bytes) {
   if (bytes.size() < kHeaderSize || bytes.size() > kMaxMessageSize)
     return malformed("has an impossible size");
@@ -43,9 +54,10 @@ Result<Message> decode(std::span<const std::byte> bytes) {
   Message message{static_cast<Message::Kind>(in[1]), load_le<std::uint32_t>(in + 4)};
   const int flags = std::to_integer<int>(in[2]);
   const int status = -std::to_integer<int>(in[3]);
-  if (message.kind == Message::Kind::reply) {
+  if (carries_status(message.kind)) {
     // "No resource" would mean "try again" to UCP.
     if (flags != 0 || status <= UCS_ERR_LAST || status == UCS_ERR_NO_RESOURCE) return malformed("is damaged");
+    if (message.kind == Message::Kind::complaint && status == 0) return malformed("is damaged");
     message.status = static_cast<ucs_status_t>(status);
     message.cause = {reinterpret_cast<const char*>(in + kHeaderSize), bytes.size() - kHeaderSize};
     return message;

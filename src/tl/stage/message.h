@@ -28,7 +28,8 @@ struct WireAddress {
 
 struct Message {
   // A write asks the target to bring the window's bytes to `address`, and a read to do the reverse.
-  enum class Kind : std::uint8_t { write = 1, read = 2, reply = 3 };
+  // A complaint says that a transfer has failed for good.
+  enum class Kind : std::uint8_t { write = 1, read = 2, reply = 3, complaint = 4 };
 
   Kind kind = Kind::reply;
   std::uint32_t tag = 0;  // comes back in the reply
@@ -47,6 +48,9 @@ struct Message {
 
 // Returns the size.
 std::size_t encode(const Message& message, std::span<std::byte, kMaxMessageSize> bytes);
+
+// Of a reply or a complaint, fit to be logged.
+Error error_in(const Message& message);
 
 // The cause points into `bytes`.
 Result<Message> decode(std::span<const std::byte> bytes);

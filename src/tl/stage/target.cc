@@ -1,7 +1,6 @@
 #include "tl/stage/target.h"
 
 #include <algorithm>
-#include <array>
 
 #include "base/log.h"
 
@@ -118,9 +117,8 @@ bool Target::post(Fragment& fragment) {
   Link& link = *fragment.link;
   const Message& request = fragment.request;
   if (fragment.step == Step::replying) {
-    const Message reply{.tag = request.tag, .status = fragment.status, .cause = fragment.cause};
-    std::array<std::byte, kMaxMessageSize> bytes;
-    if (!link.send({bytes.data(), encode(reply, bytes)})) return false;
+    if (!link.send_message({.tag = request.tag, .status = fragment.status, .cause = fragment.cause}))
+      return false;
     forget(fragment);
     return true;
   }

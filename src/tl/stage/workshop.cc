@@ -67,4 +67,19 @@ void Workshop::enqueue(Fragment& fragment, Fragment::Step step) {
   schedule(*fragment.link);
 }
 
+void Workshop::complain(Link& link, const Error& error) {
+  // A wrong key, range or right is a mistake in a put or get, and nothing waits for those at the target.
+  if (error.status == UCS_ERR_INVALID_ADDR || error.status == UCS_ERR_REJECTED) return;
+  link.complaint_ = error;
+  send_complaint(link);
+  if (link.complaint_) schedule(link);
+}
+
+void Workshop::send_complaint(Link& link) {
+  const Error& error = *link.complaint_;
+  if (link.send_message({.kind = Message::Kind::complaint, .status = error.status, .cause = error.message})) {
+    link.complaint_.reset();
+  }
+}
+
 }  // namespace skua::stage

@@ -51,6 +51,10 @@ struct Workshop {
   std::vector<Link*> scheduled;
   void schedule(Link& link);
   void enqueue(Fragment& fragment, Fragment::Step step);
+
+  // Tells the peer of a failure that is not its user's fault.
+  void complain(Link& link, const Error& error);
+  static void send_complaint(Link& link);
 };
 
 }  // namespace skua::stage

@@ -8,7 +8,15 @@
 
 namespace skua::wire {
 
-Endpoint::Endpoint(Interface& interface) : ucx::Endpoint(interface) {}
+Endpoint::Endpoint(Interface& interface, std::uint64_t peer) : ucx::Endpoint(interface), peer_(peer) {
+  const std::lock_guard lock(interface.endpoints_mutex_);
+  interface.endpoints_.insert(this);
+}
+
+Endpoint::~Endpoint() {
+  const std::lock_guard lock(wire().endpoints_mutex_);
+  wire().endpoints_.erase(this);
+}
 
 Interface& Endpoint::wire() const { return *static_cast<Interface*>(iface); }
 
@@ -72,8 +80,11 @@ Result<md::Access> Endpoint::access_to(const uct_iov_t& iov) {
   if (iov.count > 1 && iov.stride != iov.length) {
     return skua::fail(UCS_ERR_UNSUPPORTED, "a zero-copy buffer must be contiguous");
   }
-  return wire().registry().access(*static_cast<md::Registration*>(iov.memh),
-                                  reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count);
+  auto access =
+      wire().registry().access(*static_cast<md::Registration*>(iov.memh),
+                               reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count);
+  if (!access && link_ != nullptr) wire().engine_for(*this).complain(*link_, access.error());
+  return access;
 }
 
 ucs_status_t Endpoint::stage(bool is_put, const uct_iov_t& iov, const md::Access& access,

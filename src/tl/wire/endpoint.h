@@ -16,7 +16,11 @@ class Interface;
 // progresses, so a constructor leaves the interface's state alone.
 class Endpoint : public ucx::Endpoint {
  public:
-  explicit Endpoint(Interface& interface);
+  // `peer` names the worker at the other end, among those of this wire.
+  explicit Endpoint(Interface& interface, std::uint64_t peer = 0);
+  ~Endpoint() override;
+
+  std::uint64_t peer() const { return peer_; }
 
   ucs_status_t pending_add(uct_pending_req_t* request, unsigned flags);
   void pending_purge(uct_pending_purge_callback_t callback, void* argument);
@@ -74,6 +78,7 @@ class Endpoint : public ucx::Endpoint {
   unsigned attend();
   unsigned dispatch_pending();
 
+  const std::uint64_t peer_;
   bool held_ = false;
   bool fenced_ = false;
   bool dispatching_ = false;

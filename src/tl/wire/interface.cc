@@ -80,6 +80,15 @@ ucs_status_t Interface::fence() {
   return UCS_OK;
 }
 
+void Interface::fail_endpoints_to(std::uint64_t peer, const Error& complaint) {
+  const Error error =
+      fail(complaint.status, "a peer could not complete a transfer with this process: {}", complaint.message);
+  const std::lock_guard lock(endpoints_mutex_);
+  for (Endpoint* endpoint : endpoints_) {
+    if (endpoint->peer() == peer) endpoint->fail(error);
+  }
+}
+
 void Interface::shut_down() {
   for (Endpoint* endpoint : std::exchange(attention_, {})) {
     if (endpoint->destroyed_) delete endpoint;

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <cstddef>
+#include <mutex>
 #include <unordered_set>
 #include <vector>
 
@@ -32,6 +33,9 @@ class Interface : public ucx::Interface {
   ucs_status_t flush(unsigned flags) override;
   ucs_status_t fence() override;
 
+  // For Link::peer_complained().
+  void fail_endpoints_to(std::uint64_t peer, const Error& complaint);
+
   stage::Engine& engine() { return engine_; }
   Counters& counters() { return counters_; }
   Events& events() { return events_; }
@@ -57,6 +61,9 @@ class Interface : public ucx::Interface {
   unsigned run_attention();
   bool is_due() const { return due_ && (engine_.has_work() || !attention_.empty()); }
   ucs_status_t arm_unattended(unsigned events);
+
+  std::mutex endpoints_mutex_;  // see Endpoint
+  std::unordered_set<Endpoint*> endpoints_;
 
   Counters counters_;
   Events events_;

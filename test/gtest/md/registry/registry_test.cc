@@ -1,0 +1,216 @@
+#include "md/registry/registry.h"
+
+#include <gtest/gtest.h>
+#include <uct/api/uct.h>
+
+#include "gtest/support/log_capture.h"
+#include "gtest/support/model_hardware.h"
+
+namespace skua::test {
+namespace {
+
+using md::MemoryKind;
+
+constexpr std::size_t kMiB = std::size_t{1} << 20;
+
+void* pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
+std::uint64_t counted(Counter counter) { return Counters::totals()[static_cast<std::size_t>(counter)]; }
+
+class Registry : public testing::Test {
+ protected:
+  ~Registry() override {
+    registry.reset();
+    EXPECT_TRUE(nic.regions.empty());
+    gpu.reset();
+    LogCapture::claim("staging instead of zero-copy");
+  }
+
+  void allow(std::vector<Route> routes, md::CacheLimits limits = {}) {
+    Settings settings;
+    settings.routes = std::move(routes);
+    registry.emplace(settings, &nic, limits);
+  }
+  md::Registration& add(std::uintptr_t address, std::size_t length,
+                        std::uint64_t rights = UCT_MD_MEM_ACCESS_ALL) {
+    return **registry->add(pointer(address), length, rights);
+  }
+  Route route_of(std::uintptr_t address, std::size_t length) {
+    return registry->access(add(address, length), address, length)->route;
+  }
+  bool key_reaches(md::Registration& registration, std::uintptr_t address, std::size_t length) {
+    const auto key = registry->key(registration, pointer(address), length);
+    return key->direct() && nic.reaches(key->token(), address, length);
+  }
+
+  LogCapture log;
+  ModelGpu& gpu = ModelGpu::get();
+  ModelNic nic;
+  std::optional<md::Registry> registry{std::in_place, Settings{}, &nic};
+};
+
+TEST_F(Registry, TakesTheFirstRouteThatWorks) {
+  EXPECT_EQ(route_of(gpu.map(kMiB), kMiB), Route::dmabuf);
+  nic.takes_dmabuf = false;
+  nic.has_peermem = true;
+  const std::uint64_t downgrades = counted(Counter::downgrades);
+  EXPECT_EQ(route_of(gpu.map(kMiB), kMiB), Route::peermem);
+  EXPECT_EQ(counted(Counter::downgrades), downgrades);
+  nic.has_peermem = false;
+  EXPECT_EQ(route_of(gpu.map(kMiB), kMiB), Route::staged);
+  EXPECT_EQ(counted(Counter::downgrades), downgrades + 1);
+}
+
+TEST_F(Registry, FollowsTheOrderOfTheSetting) {
+  nic.has_peermem = true;
+  allow({Route::peermem, Route::dmabuf});
+  EXPECT_EQ(route_of(gpu.map(kMiB), kMiB), Route::peermem);
+  allow({Route::staged, Route::dmabuf});
+  EXPECT_EQ(route_of(gpu.map(kMiB), kMiB), Route::staged);
+}
+
+TEST_F(Registry, ExplainsADowngradeOnceAndOnlyWhenTheBufferIsUsed) {
+  const std::uintptr_t managed = gpu.map(kMiB, MemoryKind::managed);
+  md::Registration& registration = add(managed, kMiB);
+  EXPECT_EQ(LogCapture::claim("Fix: "), 0);
+  EXPECT_EQ(registry->access(registration, managed, 8)->route, Route::staged);
+  EXPECT_EQ(route_of(gpu.map(kMiB, MemoryKind::managed), kMiB), Route::staged);
+  EXPECT_EQ(LogCapture::claim("Fix: "), 1);
+}
+
+TEST_F(Registry, WithoutStagingRegistersButRefusesTransfers) {
+  allow({Route::dmabuf});
+  const std::uintptr_t pooled = gpu.map(kMiB, MemoryKind::pool);
+  md::Registration& registration = add(pooled, kMiB);
+  const auto own = registry->access(registration, pooled, 8);
+  const auto peers = registry->admit(registry->key(registration, nullptr, SIZE_MAX)->token(), pooled, 8,
+                                     UCT_MD_MEM_ACCESS_REMOTE_GET);
+  ASSERT_FALSE(own || peers);
+  EXPECT_NE(own.error().message.find("UCX_SKUA_ROUTES"), std::string::npos);
+  EXPECT_NE(own.error().message.find("pool"), std::string::npos) << own.error().message;
+  EXPECT_EQ(own.error().message, peers.error().message);
+}
+
+TEST_F(Registry, StagesHostMemoryThatTheNicRefuses) {
+  nic.takes_host = false;
+  char buffer[8];
+  const auto address = reinterpret_cast<std::uintptr_t>(buffer);
+  const auto access = registry->access(add(address, 8), address, 8);
+  EXPECT_TRUE(access->route == Route::host && !access->direct);
+}
+
+TEST_F(Registry, BindsAHandleAgainWhenItsAddressHasComeBack) {
+  const std::uintptr_t address = gpu.map(4 * kMiB);
+  md::Registration& registration = add(address, 4 * kMiB);
+  for (int round = 0; round < 100; ++round) {
+    gpu.unmap(address);
+    gpu.unmap(address + kMiB);
+    gpu.map(kMiB, MemoryKind::device, address);
+    gpu.map(kMiB, MemoryKind::device, address + kMiB);
+    ASSERT_TRUE(key_reaches(registration, address + kMiB + 5, 100));
+    ASSERT_TRUE(nic.reaches(registry->access(registration, address, kMiB)->local_key, address, kMiB));
+    ASSERT_EQ(nic.regions.size(), 2);
+  }
+  EXPECT_FALSE(registry->access(registration, address, 2 * kMiB));
+}
+
+TEST_F(Registry, NoticesOneReplacedChunkOfMany) {
+  const std::uintptr_t address = gpu.map(kMiB, MemoryKind::vmm);
+  for (std::size_t chunk = 1; chunk < 4; ++chunk) gpu.map(kMiB, MemoryKind::vmm, address + chunk * kMiB);
+  md::Registration& registration = add(address, 4 * kMiB);
+  const auto key_for = [&](std::size_t length) {
+    return registry->key(registration, pointer(address), length)->bits();
+  };
+  const std::uint64_t first = key_for(4 * kMiB);
+  gpu.map(kMiB, MemoryKind::vmm, address + 2 * kMiB);
+  EXPECT_EQ(key_for(2 * kMiB), first);
+  EXPECT_NE(key_for(2 * kMiB + 1), first);
+  for (int round = 0; round < 100; ++round) {
+    gpu.map(kMiB, MemoryKind::vmm, address + 2 * kMiB);
+    key_for(4 * kMiB);
+  }
+  EXPECT_LE(nic.regions.size(), 10);
+}
+
+TEST_F(Registry, CachesIdleRegistrationsOfTheSameMemoryOnly) {
+  const std::uintptr_t address = gpu.map(kMiB);
+  const std::uint64_t hits = counted(Counter::cache_hits);
+  const auto hit = [&](std::size_t length, std::uint64_t rights = UCT_MD_MEM_ACCESS_ALL) {
+    const std::uint64_t before = counted(Counter::cache_hits);
+    md::Registration& registration = add(address, length, rights);
+    EXPECT_TRUE(key_reaches(registration, address, length));
+    registry->remove(&registration, false);
+    return counted(Counter::cache_hits) != before;
+  };
+  EXPECT_FALSE(hit(kMiB));
+  EXPECT_TRUE(hit(kMiB));
+  EXPECT_FALSE(hit(kMiB / 2));
+  gpu.map(kMiB, MemoryKind::device, address);
+  EXPECT_FALSE(hit(kMiB));
+  EXPECT_FALSE(hit(kMiB, UCT_MD_MEM_ACCESS_REMOTE_GET));
+  EXPECT_EQ(counted(Counter::cache_hits), hits + 1);
+}
+
+TEST_F(Registry, BoundsTheCacheAndNeverCachesAnInvalidatedKey) {
+  allow({Route::dmabuf}, {.entries = 3});
+  registry->remove(&add(gpu.map(4096), 4096), true);
+  EXPECT_EQ(nic.regions.size(), 0);
+  for (int i = 0; i < 10; ++i) registry->remove(&add(gpu.map(4096), 4096), false);
+  EXPECT_EQ(nic.regions.size(), 3);
+  md::Registry::drop_all_cached();
+  EXPECT_EQ(nic.regions.size(), 0);
+}
+
+TEST_F(Registry, SweepsFreedMemoryFromCacheAndHandles) {
+  const std::uintptr_t idle = gpu.map(kMiB);
+  const std::uintptr_t held = gpu.map(kMiB);
+  registry->remove(&add(idle, kMiB), false);
+  add(held, kMiB);
+  add(gpu.map(kMiB), kMiB);
+  gpu.unmap(idle);
+  gpu.unmap(held);
+  registry->sweep();
+  EXPECT_EQ(nic.regions.size(), 1);
+}
+
+TEST_F(Registry, MakesRoomInAFullBar) {
+  nic.bar_bytes = 3 * kMiB;
+  registry->remove(&add(gpu.map(2 * kMiB), 2 * kMiB), false);
+  EXPECT_EQ(route_of(gpu.map(2 * kMiB), 2 * kMiB), Route::dmabuf);
+  const std::uintptr_t large = gpu.map(8 * kMiB);
+  md::Registration& whole = add(large, 8 * kMiB);
+  EXPECT_EQ(registry->access(whole, large, 8 * kMiB)->route, Route::staged);
+  EXPECT_TRUE(key_reaches(whole, large + kMiB, kMiB));
+}
+
+TEST_F(Registry, AdmitsOnlyLiveKeysWithinTheirBoundsAndRights) {
+  allow({Route::staged});
+  const std::uintptr_t block = gpu.map(kMiB);
+  const std::uintptr_t address = block + 100;
+  md::Registration& registration = add(address, 1000, UCT_MD_MEM_ACCESS_REMOTE_GET);
+  const std::uint64_t token = registry->key(registration, nullptr, SIZE_MAX)->token();
+  const auto reads = [&](std::uint64_t key, std::uintptr_t at, std::size_t length) {
+    return bool(registry->admit(key, at, length, UCT_MD_MEM_ACCESS_REMOTE_GET));
+  };
+  EXPECT_TRUE(reads(token, address, 1000));
+  EXPECT_FALSE(reads(token, address - 1, 1));
+  EXPECT_FALSE(reads(token, address + 1, 1000));
+  EXPECT_FALSE(reads(token, address + 8, SIZE_MAX - 4));
+  EXPECT_FALSE(reads(token ^ 1U, address, 1));
+  EXPECT_FALSE(registry->admit(token, address, 1, UCT_MD_MEM_ACCESS_REMOTE_PUT));
+
+  gpu.map(kMiB, MemoryKind::device, block);
+  EXPECT_FALSE(reads(token, address, 1));
+  const std::uint64_t renewed = registry->key(registration, nullptr, SIZE_MAX)->token();
+  EXPECT_TRUE(reads(renewed, address, 1));
+  registry->remove(&registration, false);
+  EXPECT_FALSE(reads(renewed, address, 1));
+}
+
+TEST_F(Registry, RefusesImpossibleRanges) {
+  EXPECT_FALSE(registry->add(nullptr, 8, UCT_MD_MEM_ACCESS_ALL));
+  EXPECT_FALSE(registry->add(&nic, 0, UCT_MD_MEM_ACCESS_ALL));
+  EXPECT_FALSE(registry->add(&nic, SIZE_MAX, UCT_MD_MEM_ACCESS_ALL));
+}
+
+}  // namespace
+}  // namespace skua::test
