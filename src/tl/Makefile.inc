@@ -1,4 +1,5 @@
 include src/tl/copy/Makefile.inc
+include src/tl/rc/Makefile.inc
 
 libskuacore_la_SOURCES += \
 	src/tl/stage/copier.cc src/tl/stage/copier.h \

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <functional>
+
+#include "base/result.h"
+#include "md/fork.h"
+
+namespace skua::rc {
+
+// Runs a function on UCX's asynchronous thread while a descriptor is readable. The destructor waits for a
+// call that is under way, so its caller must hold no lock that the function takes.
+class AsyncHandler {
+ public:
+  AsyncHandler() = default;
+  AsyncHandler(const AsyncHandler&) = delete;
+  AsyncHandler& operator=(const AsyncHandler&) = delete;
+  ~AsyncHandler();
+
+  Result<> start(int fd, std::function<void()> handle);
+
+ private:
+  int fd_ = -1;
+  std::function<void()> handle_;
+  md::ProcessMark mark_;
+};
+
+}  // namespace skua::rc

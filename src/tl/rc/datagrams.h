@@ -1,0 +1,68 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "tl/rc/format.h"
+#include "tl/rc/port.h"
+#include "tl/rc/verbs.h"
+
+namespace skua::rc {
+
+// Where handshakes go.
+struct Destination {
+  PortAddress port;
+  InterfaceAddress interface;
+  ibv_ah_attr path;
+  std::shared_ptr<ibv_ah> handle;
+
+  // On RoCE the kernel resolves the peer's address for this, which can take a second.
+  static Result<Destination> resolve(const Port& from, const PortAddress& port,
+                                     const InterfaceAddress& interface);
+};
+
+// The unreliable queue pair that carries handshakes. For one thread at a time.
+class Datagrams {
+ public:
+  explicit Datagrams(const Port& port) : port_(port) {}
+
+  Result<> open();
+  std::uint32_t number() const { return qp_->qp_num; }
+
+  // Readable when receive() may have something.
+  int fd() const { return arrivals_.fd(); }
+
+  // May lose the handshake, as the network may.
+  void send(const Destination& to, const Handshake& handshake);
+
+  // Leaves out what is no handshake.
+  std::vector<Handshake> receive();
+
+  // Something has failed, and nothing may arrive until receive() has been called again.
+  bool is_broken() const { return broken_; }
+
+ private:
+  static constexpr std::size_t kSendSlots = 64;
+  static constexpr std::size_t kReceiveSlots = 128;
+
+  Result<> start();
+  Result<> post_receive(std::size_t slot);
+  void reap_sends();
+  void note(const Result<>& outcome);
+  ibv_sge slot_at(std::size_t slot, std::size_t length) const;
+
+  const Port& port_;
+  PinnedMemory slots_;
+  std::array<std::shared_ptr<ibv_ah>, kSendSlots> sending_;
+  SignallingQueue arrivals_;
+  Owned<ibv_cq> departures_;
+  Owned<ibv_qp> qp_;
+  std::size_t sent_ = 0;
+  std::size_t reaped_ = 0;
+  bool broken_ = false;
+};
+
+}  // namespace skua::rc

@@ -1,0 +1,334 @@
+#include "tl/rc/endpoint.h"
+
+#include <array>
+#include <cstring>
+
+#include "base/log.h"
+#include "base/ucx/endpoint_operations.h"
+#include "md/vendors.h"
+#include "tl/rc/interface.h"
+
+namespace skua::rc {
+namespace {
+
+stage::WireAddress address_of(std::uint64_t remote, md::RemoteKey key) {
+  return {remote, static_cast<std::uint32_t>(key.token())};
+}
+
+ibv_sge piece_of(const void* bytes, std::size_t length, std::uint32_t key = 0) {
+  return {reinterpret_cast<std::uintptr_t>(bytes), static_cast<std::uint32_t>(length), key};
+}
+
+std::size_t length_of(const uct_iov_t& iov) { return iov.length * iov.count; }
+
+void copy_bytes(void* to, const void* from, std::size_t length) {
+  if (length != 0) std::memcpy(to, from, length);
+}
+
+ucs_status_t refuse_length(const char* operation, std::size_t length, std::size_t limit) {
+  return log::report(wire::too_long(operation, length, limit));
+}
+
+ucs_status_t refuse_pieces(const char* operation, std::size_t limit) {
+  return log::report(
+      fail(UCS_ERR_INVALID_PARAM, "skua_rc takes at most {} buffers in one {}", limit, operation));
+}
+
+// Whatever memory `iov` is in.
+Result<> copy_out(const uct_iov_t& iov, std::byte* to) {
+  const auto allocation = md::classify(iov.buffer);
+  if (!allocation) return copy_bytes(to, iov.buffer, length_of(iov)), Result<>();
+  return allocation->runtime->copy(*allocation, md::Direction::to_host, to,
+                                   reinterpret_cast<std::uintptr_t>(iov.buffer), length_of(iov));
+}
+
+}  // namespace
+
+Endpoint::Endpoint(Interface& interface, const PortAddress& port, const InterfaceAddress& peer)
+    : wire::Endpoint(interface), connection_(interface, this, port), peer_(peer) {}
+
+uct_iface_ops_t Endpoint::data_path() { return ucx::endpoint_operations<Endpoint>(); }
+
+Interface& Endpoint::interface() const { return *static_cast<Interface*>(iface); }
+
+bool Endpoint::is_connected_to(const ucx::PeerAddress& peer) const {
+  const auto address = interface().read_address(peer);
+  return address && address->port == connection_.peer_port() && address->interface == peer_;
+}
+
+inline ucs_status_t Endpoint::begin() {
+  if (const ucs_status_t status = admit(); status != UCS_OK) return status;
+  if (link_ != nullptr) [[likely]]
+    return UCS_OK;
+  link_ = &connection_;
+  interface().call(connection_, peer_);
+  return admit();
+}
+
+inline ucs_status_t Endpoint::begin_message(std::uint8_t id) {
+  if (id >= UCT_AM_ID_MAX) [[unlikely]]
+    return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "{} is no active message id", id));
+  if (const ucs_status_t status = begin(); status != UCS_OK) return status;
+  return connection_.can_send() ? UCS_OK : UCS_ERR_NO_RESOURCE;
+}
+
+SendBuffer* Endpoint::buffer_for(int requests) {
+  return connection_.has_room(requests) ? connection_.take_buffer() : nullptr;
+}
+
+ucs_status_t Endpoint::am_short(std::uint8_t id, std::uint64_t header, const void* payload, unsigned length) {
+  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  const std::size_t total = sizeof header + length;
+  if (total > connection_.max_inline()) [[unlikely]] {
+    const iovec pieces[] = {{&header, sizeof header}, {const_cast<void*>(payload), length}};
+    return send_copy(id, pieces);
+  }
+  ibv_sge pieces[] = {piece_of(&header, sizeof header), piece_of(payload, length)};
+  connection_.send_inline(id, pieces, length != 0 ? 2 : 1);
+  interface().counters().add(Counter::host_bytes, total);
+  return UCS_OK;
+}
+
+ucs_status_t Endpoint::am_short_iov(std::uint8_t id, const uct_iov_t* iov, std::size_t count) {
+  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  std::size_t total = 0;
+  for (const uct_iov_t& piece : std::span(iov, count)) total += length_of(piece);
+  if (total > kMaxShort) return refuse_length("short message", total, kMaxShort);
+  std::array<std::byte, kMaxShort> bytes;
+  std::byte* next = bytes.data();
+  for (const uct_iov_t& piece : std::span(iov, count)) {
+    copy_bytes(std::exchange(next, next + length_of(piece)), piece.buffer, length_of(piece));
+  }
+  if (total > connection_.max_inline()) return send_copy(id, {{{bytes.data(), total}}});
+  ibv_sge whole = piece_of(bytes.data(), total);
+  connection_.send_inline(id, &whole, total != 0 ? 1 : 0);
+  interface().counters().add(Counter::host_bytes, total);
+  return UCS_OK;
+}
+
+// For a short message that the device cannot take inline.
+ucs_status_t Endpoint::send_copy(std::uint8_t id, std::span<const iovec> pieces) {
+  std::size_t total = 0;
+  for (const iovec& piece : pieces) total += piece.iov_len;
+  if (total > kMaxShort) return refuse_length("short message", total, kMaxShort);
+  const auto pack = [](void* to, void* argument) {
+    std::size_t length = 0;
+    for (const iovec& piece : *static_cast<std::span<const iovec>*>(argument)) {
+      copy_bytes(static_cast<std::byte*>(to) + length, piece.iov_base, piece.iov_len);
+      length += piece.iov_len;
+    }
+    return length;
+  };
+  const ssize_t packed = am_bcopy(id, pack, &pieces, 0);
+  return packed < 0 ? static_cast<ucs_status_t>(packed) : UCS_OK;
+}
+
+ssize_t Endpoint::am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argument, unsigned /*flags*/) {
+  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  SendBuffer* buffer = connection_.take_buffer();
+  if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
+  const std::size_t length = pack(buffer->data, argument);
+  ibv_sge piece = buffer->piece(length);
+  if (length != 0 && length <= connection_.max_inline()) {
+    connection_.send_inline(id, &piece, 1);
+    connection_.give_back(*buffer);
+  } else {
+    connection_.send_registered(id, {&piece, 1}, {.buffer = buffer});
+  }
+  interface().counters().add(Counter::host_bytes, length);
+  return static_cast<ssize_t>(length);
+}
+
+// A piece that the NIC cannot reach is copied. It takes the place in the buffer that it has in the message.
+ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned header_length,
+                                const uct_iov_t* iov, std::size_t count, unsigned /*flags*/,
+                                uct_completion_t* completion) {
+  if (count >= kMaxPieces) return refuse_pieces("message", kMaxPieces - 1);
+  std::size_t total = header_length;
+  for (const uct_iov_t& piece : std::span(iov, count)) total += length_of(piece);
+  if (total > kSegment) return refuse_length("message", total, kSegment);
+  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  SendBuffer* buffer = connection_.take_buffer();
+  if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
+
+  copy_bytes(buffer->data, header, header_length);
+  std::array<ibv_sge, kMaxPieces> pieces{buffer->piece(header_length)};
+  std::array<Route, kMaxPieces> routes{Route::host};
+  std::size_t used = 1;
+  std::byte* place = buffer->data + header_length;
+  for (const uct_iov_t& piece : std::span(iov, count)) {
+    const std::size_t length = length_of(piece);
+    if (length == 0) continue;
+    const auto access = access_to(piece);
+    const bool direct = access && access->direct;
+    // Messages are copied even where the settings leave puts and gets without a route.
+    const bool copyable = access || (access.error().status == UCS_ERR_UNSUPPORTED && piece.count == 1);
+    if (const Result<> ready = direct     ? Result<>()
+                               : copyable ? copy_out(piece, place)
+                                          : access.error();
+        !ready) {
+      connection_.give_back(*buffer);
+      return log::report(ready.error());
+    }
+    routes[used] = access ? access->route : Route::staged;
+    pieces[used++] =
+        direct ? piece_of(piece.buffer, length, access->local_key) : piece_of(place, length, buffer->key);
+    place += length;
+  }
+  connection_.send_registered(
+      id, {pieces.data(), used},
+      {.completion = completion, .buffer = buffer, .local = pieces[used > 1 ? 1 : 0]});
+  for (std::size_t i = 0; i < used; ++i) {
+    interface().counters().add_transfer(routes[i], Route::host, pieces[i].length);
+  }
+  return UCS_INPROGRESS;
+}
+
+ucs_status_t Endpoint::put_short(const void* buffer, unsigned length, std::uint64_t remote, uct_rkey_t key) {
+  if (length > kMaxShort) return refuse_length("short put", length, kMaxShort);
+  if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
+  const md::RemoteKey target(key);
+  if (!target.direct()) return stage_put_short(buffer, length, remote, key);
+  if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;
+  if (length <= connection_.max_inline()) {
+    connection_.write_inline(piece_of(buffer, length), address_of(remote, target), target.needs_flush());
+  } else {
+    SendBuffer* copy = connection_.take_buffer();
+    if (copy == nullptr) return UCS_ERR_NO_RESOURCE;
+    std::memcpy(copy->data, buffer, length);
+    connection_.write_registered(address_of(remote, target), target.needs_flush(),
+                                 {.buffer = copy, .local = copy->piece(length)});
+  }
+  interface().counters().add_transfer(Route::host, target.route(), length);
+  return UCS_OK;
+}
+
+ssize_t Endpoint::put_bcopy(uct_pack_callback_t pack, void* argument, std::uint64_t remote, uct_rkey_t key) {
+  if (const ucs_status_t status = begin(); status != UCS_OK) return status;
+  const md::RemoteKey target(key);
+  if (!target.direct()) return stage_put_bcopy(pack, argument, remote, key);
+  SendBuffer* buffer = buffer_for(2);
+  if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
+  const std::size_t length = pack(buffer->data, argument);
+  if (length == 0) return connection_.give_back(*buffer), 0;
+  connection_.write_registered(address_of(remote, target), target.needs_flush(),
+                               {.buffer = buffer, .local = buffer->piece(length)});
+  interface().counters().add_transfer(Route::host, target.route(), length);
+  return static_cast<ssize_t>(length);
+}
+
+ucs_status_t Endpoint::get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
+                                 std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
+  if (length > kSegment) return refuse_length("buffered get", length, kSegment);
+  if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
+  const md::RemoteKey source(key);
+  if (!source.direct()) return stage_get_bcopy(unpack, argument, length, remote, key, completion);
+  SendBuffer* buffer = buffer_for(1);
+  if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
+  connection_.read_registered(address_of(remote, source), {.completion = completion,
+                                                           .buffer = buffer,
+                                                           .unpack = unpack,
+                                                           .unpack_argument = argument,
+                                                           .local = buffer->piece(length)});
+  interface().counters().add_transfer(Route::host, source.route(), length);
+  return UCS_INPROGRESS;
+}
+
+ucs_status_t Endpoint::put_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
+                                 uct_rkey_t key, uct_completion_t* completion) {
+  return transfer(true, iov, count, remote, md::RemoteKey(key), completion);
+}
+
+ucs_status_t Endpoint::get_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
+                                 uct_rkey_t key, uct_completion_t* completion) {
+  return transfer(false, iov, count, remote, md::RemoteKey(key), completion);
+}
+
+ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
+                                md::RemoteKey key, uct_completion_t* completion) {
+  if (count > 1) return refuse_pieces("put or get", 1);
+  const std::size_t length = count != 0 ? length_of(*iov) : 0;
+  if (length > interface().max_transfer())
+    return refuse_length("put or get", length, interface().max_transfer());
+  if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
+  const auto access = access_to(*iov);
+  if (!access) return log::report(access.error());
+  if (!access->direct || !key.direct()) return stage(is_put, *iov, *access, remote, key.bits(), completion);
+
+  if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;
+  const Operation then{.completion = completion,
+                       .local = piece_of(iov->buffer, length, access->local_key),
+                       .needs_landing = !is_put && access->needs_flush};
+  is_put ? connection_.write_registered(address_of(remote, key), key.needs_flush(), then)
+         : connection_.read_registered(address_of(remote, key), then);
+  interface().counters().add_transfer(access->route, key.route(), length);
+  return UCS_INPROGRESS;
+}
+
+ucs_status_t Endpoint::atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote,
+                                     uct_rkey_t key) {
+  if (opcode != UCT_ATOMIC_OP_ADD) return UCS_ERR_UNSUPPORTED;
+  return atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0, remote, md::RemoteKey(key), nullptr, nullptr);
+}
+
+ucs_status_t Endpoint::atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
+                                      std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
+  if (opcode != UCT_ATOMIC_OP_ADD) return UCS_ERR_UNSUPPORTED;
+  return atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0, remote, md::RemoteKey(key), result, completion);
+}
+
+ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote,
+                                      uct_rkey_t key, std::uint64_t* result, uct_completion_t* completion) {
+  return atomic(IBV_WR_ATOMIC_CMP_AND_SWP, compare, swap, remote, md::RemoteKey(key), result, completion);
+}
+
+ucs_status_t Endpoint::atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap,
+                              std::uint64_t remote, md::RemoteKey key, std::uint64_t* result,
+                              uct_completion_t* completion) {
+  if (!key.direct() || key.route() != Route::host || !interface().port().device().has_atomics()) {
+    return log::report(skua::fail(UCS_ERR_UNSUPPORTED,
+                                  "skua_rc has atomics only on host memory that a NIC with atomics reaches"));
+  }
+  if (remote % sizeof operand != 0) {
+    return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "an atomic's address {:#x} is not aligned", remote));
+  }
+  if (const ucs_status_t status = begin(); status != UCS_OK) return status;
+  if (!connection_.has_room(1)) return UCS_ERR_NO_RESOURCE;
+  Operation then;
+  if (result != nullptr) {
+    SendBuffer* buffer = connection_.take_buffer();
+    if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
+    then = {.completion = completion,
+            .buffer = buffer,
+            .unpack = copy_bytes,
+            .unpack_argument = result,
+            .local = buffer->piece(sizeof *result)};
+  }
+  connection_.atomic(opcode, operand, swap, address_of(remote, key), then);
+  return result != nullptr ? UCS_INPROGRESS : UCS_OK;
+}
+
+ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
+  if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0 || interface().is_inherited()) return cancel();
+  if (const ucs_status_t status = flush_staged(); status != UCS_OK) return status;
+  return connection_.flush(completion);
+}
+
+ucs_status_t Endpoint::fence(unsigned /*flags*/) {
+  fence_staged();
+  connection_.fence();
+  return UCS_OK;
+}
+
+ucs_status_t Endpoint::check(unsigned /*flags*/, uct_completion_t* completion) {
+  const ucs_status_t status = begin();
+  if (status == UCS_OK && connection_.has_room(1)) {
+    connection_.probe(completion);
+    return completion != nullptr ? UCS_INPROGRESS : UCS_OK;
+  }
+  if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE) return status;
+  // Whatever holds us up is under a time limit of its own.
+  return completion != nullptr ? UCS_ERR_NO_RESOURCE : UCS_OK;
+}
+
+}  // namespace skua::rc

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tl/rc/connection.h"
+#include "tl/wire/endpoint.h"
+
+namespace skua::rc {
+
+inline constexpr std::size_t kMaxHeader = 256;  // of am_zcopy
+
+// It connects at its first operation: UCP makes endpoints for lanes that it never uses.
+class Endpoint final : public wire::Endpoint {
+ public:
+  Endpoint(Interface& interface, const PortAddress& port, const InterfaceAddress& peer);
+
+  // Here, so that the data path is compiled together with its callers.
+  static uct_iface_ops_t data_path();
+
+  bool is_connected_to(const ucx::PeerAddress& peer) const override;
+
+  ucs_status_t am_short(std::uint8_t id, std::uint64_t header, const void* payload, unsigned length);
+  ucs_status_t am_short_iov(std::uint8_t id, const uct_iov_t* iov, std::size_t count);
+  ssize_t am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argument, unsigned flags);
+  ucs_status_t am_zcopy(std::uint8_t id, const void* header, unsigned header_length, const uct_iov_t* iov,
+                        std::size_t count, unsigned flags, uct_completion_t* completion);
+
+  ucs_status_t put_short(const void* buffer, unsigned length, std::uint64_t remote, uct_rkey_t key);
+  ssize_t put_bcopy(uct_pack_callback_t pack, void* argument, std::uint64_t remote, uct_rkey_t key);
+  ucs_status_t put_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote, uct_rkey_t key,
+                         uct_completion_t* completion);
+  ucs_status_t get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
+                         std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
+  ucs_status_t get_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote, uct_rkey_t key,
+                         uct_completion_t* completion);
+
+  ucs_status_t atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote, uct_rkey_t key);
+  ucs_status_t atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
+                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
+  ucs_status_t atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote, uct_rkey_t key,
+                              std::uint64_t* result, uct_completion_t* completion);
+
+  ucs_status_t flush(unsigned flags, uct_completion_t* completion);
+  ucs_status_t fence(unsigned flags);
+  ucs_status_t check(unsigned flags, uct_completion_t* completion);
+
+ private:
+  void close(ucs_status_t status) override { connection_.close(status); }
+
+  ucs_status_t begin();
+  ucs_status_t begin_message(std::uint8_t id);
+  ucs_status_t send_copy(std::uint8_t id, std::span<const iovec> pieces);
+  SendBuffer* buffer_for(int requests);
+  ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
+                        md::RemoteKey key, uct_completion_t* completion);
+  ucs_status_t atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, std::uint64_t remote,
+                      md::RemoteKey key, std::uint64_t* result, uct_completion_t* completion);
+  Interface& interface() const;
+
+  Connection connection_;
+  const InterfaceAddress peer_;
+};
+
+}  // namespace skua::rc

@@ -1,0 +1,77 @@
+#include <atomic>
+
+#include "base/ucx/plugin.h"
+#include "tl/rc/interface.h"
+#include "tl/wire/domain.h"
+
+namespace skua::rc {
+namespace {
+
+constexpr const char* kName = "skua_rc";
+
+class Domain final : public wire::Domain {
+ public:
+  Domain(const Settings& settings, const Options& options, std::unique_ptr<Device> device)
+      : wire::Domain(settings, wire::is_chosen(kName), std::move(device),
+                     {.entries = options.cache_entries}) {}
+
+  void describe(ucx::abi::DomainAttributes& attributes) const override {
+    wire::Domain::describe(attributes);
+    if (used_without_ucp_) attributes.reg_mem_types |= UCS_BIT(UCS_MEMORY_TYPE_HOST);
+  }
+
+  std::vector<ucx::TransportDevice> devices() const override {
+    std::vector<ucx::TransportDevice> devices;
+    for (std::string& name : Port::usable_names(device())) {
+      devices.push_back({std::move(name), UCT_DEVICE_TYPE_NET, device().system_device()});
+    }
+    return devices;
+  }
+
+  // A program that opens an interface by itself has chosen it. Only UCP names the features that it wants.
+  Result<std::unique_ptr<ucx::Interface>> open_interface(const ucx::InterfaceArguments& arguments) override {
+    const bool for_ucp = (arguments.parameters.field_mask & UCT_IFACE_PARAM_FIELD_FEATURES) != 0;
+    if (!for_ucp) used_without_ucp_ = true;
+    return Interface::open(arguments, device(), for_ucp && !carries_host());
+  }
+
+ private:
+  Device& device() const { return *static_cast<Device*>(nic()); }
+
+  std::atomic<bool> used_without_ucp_ = false;
+};
+
+// By number: a device's name may be longer than the 15 letters that a domain's can have.
+std::string domain_name(std::size_t index) { return fmt::format("{}{}", kName, index); }
+
+std::vector<std::string> domain_names() {
+  std::vector<std::string> names(Device::names().size());
+  for (std::size_t i = 0; i < names.size(); ++i) names[i] = domain_name(i);
+  return names;
+}
+
+Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const Settings& settings) {
+  const auto options = Options::read();
+  SKUA_TRY(options);
+  const std::vector<std::string> devices = Device::names();
+  for (std::size_t i = 0; i < devices.size(); ++i) {
+    if (name != domain_name(i)) continue;
+    auto device = Device::open(devices[i], *options);
+    SKUA_TRY(device);
+    return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings, *options, std::move(*device)));
+  }
+  return fail(UCS_ERR_NO_DEVICE, "no verbs device is there for {}", name);
+}
+
+const ucx::Plugin kPlugin{.name = kName,
+                          .domain_names = domain_names,
+                          .open_domain = open_domain,
+                          .unpack_key = wire::Domain::unpack_key,
+                          .compare_keys = wire::Domain::compare_keys,
+                          .settings = Options::table,
+                          .settings_size = sizeof(Options)};
+
+}  // namespace
+}  // namespace skua::rc
+
+extern "C" ucs_status_t ucs_module_global_init() { return skua::ucx::load(skua::rc::kPlugin); }
