@@ -37,6 +37,8 @@ include bench/Makefile.inc
 include test/mpi/Makefile.inc
 include test/sim/Makefile.inc
 include test/gtest/Makefile.inc
+include test/abi/Makefile.inc
+include test/fuzz/Makefile.inc
 
 # stage/ has the layout of an installation, for contrib/with-build.
 .PHONY: stage-libraries
@@ -52,4 +54,35 @@ all-local: stage-libraries $(bin_PROGRAMS) $(STAGED_TOOLS)
 	done
 
 clean-local:
-	rm -rf stage
+	rm -rf stage fuzz variants
+
+# For a cross compiler, which may have no libraries to link with.
+.PHONY: objects
+objects_of = $(foreach target,$(1),$($(subst .,_,$(target))_OBJECTS))
+.SECONDEXPANSION:
+objects: $$(call objects_of,$$(LTLIBRARIES) $$(bin_PROGRAMS))
+
+# Nobody links against the plugins, and .la files only mislead those who link against libskua.
+.PHONY: install-without-libtool-files
+install-data-local: install-without-libtool-files
+install-without-libtool-files: install-libLTLIBRARIES install-pluginLTLIBRARIES
+	cd '$(DESTDIR)$(libdir)' && rm -f $(lib_LTLIBRARIES)
+	cd '$(DESTDIR)$(plugindir)' && rm -f $(plugin_LTLIBRARIES) $(plugin_LTLIBRARIES:.la=.so)
+
+# Without the .la files, libtool does not know what it installed.
+uninstall-hook:
+	for name in $(lib_LTLIBRARIES:.la=.so) $(addprefix skua/,$(plugin_LTLIBRARIES:.la=.so)); do \
+	  rm -f '$(DESTDIR)$(libdir)'/$$name '$(DESTDIR)$(libdir)'/$$name.[0-9]*; \
+	done
+	-rmdir '$(DESTDIR)$(plugindir)'
+
+# The tarball has every file that git tracks, or, made from another tarball, all that that one had.
+dist-hook:
+	cd '$(srcdir)' && if test -e .git; then git ls-files -z; else \
+	  find .ci .clang-* .gitignore README* bench contrib docs examples src test ! -type d ! -path '*/__pycache__/*' \
+	    ! -path '*/.deps/*' ! -path '*/.libs/*' ! -name '*.o' ! -name '*.lo' ! -name .dirstamp -print0; \
+	fi >'$(abs_builddir)/dist-files'
+	tar -C '$(srcdir)' --null -T dist-files -cf - | tar -C '$(distdir)' --skip-old-files -xf -
+	rm dist-files
+
+AM_DISTCHECK_CONFIGURE_FLAGS = $(FOUND_WITH)

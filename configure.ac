@@ -13,6 +13,7 @@ AC_PROG_CXX
 AC_LANG([C++])
 LT_INIT([disable-static pic-only])
 PKG_PROG_PKG_CONFIG
+SKUA_CHECK_CXX20
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat compiler warnings as errors])])
 AS_IF([test "$enable_werror" = yes], [AC_SUBST([WERROR], [-Werror])])
@@ -26,6 +27,13 @@ PKG_CHECK_MODULES([FMT], [fmt >= 8])
 PKG_CHECK_MODULES([ZLIB], [zlib])
 SKUA_CHECK_TOOLS
 SKUA_CHECK_TESTS
+
+dnl `make distcheck` looks where this build did.
+AC_SUBST([FOUND_WITH])
+for skua_option in ucx verbs cuda rocm; do
+  AS_VAR_COPY([skua_value], [with_$skua_option])
+  AS_IF([test -n "$skua_value"], [FOUND_WITH="$FOUND_WITH --with-$skua_option='$skua_value'"])
+done
 
 AC_CONFIG_FILES([Makefile])
 AC_OUTPUT

@@ -1,3 +1,20 @@
+AC_DEFUN([SKUA_CHECK_CXX20], [
+AC_CACHE_CHECK([whether $CXX knows C++20], [skua_cv_cxx20], [
+  skua_saved_CXXFLAGS=$CXXFLAGS
+  CXXFLAGS="-std=c++20 $CXXFLAGS"
+  AC_COMPILE_IFELSE([AC_LANG_SOURCE([[#include <version>
+    static_assert(__cpp_lib_span && __cpp_lib_atomic_ref && __cpp_lib_to_chars);]])],
+    [skua_cv_cxx20=yes], [skua_cv_cxx20=no])
+  CXXFLAGS=$skua_saved_CXXFLAGS])
+AS_IF([test "$skua_cv_cxx20" != yes], [AC_MSG_ERROR([$CXX lacks parts of C++20; set CXX to g++ 12 or later])])
+])
+
+# SKUA_ABSOLUTE_PREFIX(option): the folder goes into run-time search paths, and into builds elsewhere.
+AC_DEFUN([SKUA_ABSOLUTE_PREFIX], [
+AS_CASE([$with_$1], [""|yes|no], [],
+  [AS_IF([test -d "$with_$1"], [with_$1=$(cd "$with_$1" && pwd)], [AC_MSG_ERROR([--with-$1: $with_$1 is no folder])])])
+])
+
 # skua_info, skua_run and skua_perftest.
 AC_DEFUN([SKUA_CHECK_TOOLS], [
 AC_ARG_ENABLE([tools], [AS_HELP_STRING([--disable-tools], [build the libraries only])])

@@ -2,6 +2,7 @@
 # Only headers are needed: vendor libraries are opened at run time.
 AC_DEFUN([SKUA_CHECK_HEADERS_OF], [
 AC_ARG_WITH([$1], [AS_HELP_STRING([--with-$1@<:@=DIR@:>@], [build skua_$1 with the headers of this $5 (default: if found)])])
+SKUA_ABSOLUTE_PREFIX([$1])
 AC_MSG_CHECKING([for $3])
 have_$1="no ($3 not found)"
 AS_CASE([$with_$1],

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <ucm/api/ucm.h>
 #include <ucs/config/parser.h>
 #include <uct/api/uct.h>
 #include <uct/api/version.h>
@@ -8,7 +9,7 @@
 #include <cstdint>
 
 // The layouts that libuct shares with its transports but does not install. Members bear UCX's names, so
-// that a test can compare each with the library's debug information.
+// that `make check-abi` can compare each with the library's debug information.
 #define SKUA_UCX_SINCE(minor) (UCT_VERNO_MINOR >= (minor))
 
 namespace skua::ucx::abi {
@@ -21,7 +22,9 @@ constexpr bool has_field(std::uint64_t field_mask, unsigned n) { return ((field_
 
 inline constexpr std::uint64_t kDomainInvalidatesRma = std::uint64_t{1} << 11;
 inline constexpr std::uint64_t kDomainInvalidatesAtomics = std::uint64_t{1} << 12;
+#if SKUA_UCX_SINCE(19)
 inline constexpr std::uint64_t kDomainCopiesMemoryTypes = std::uint64_t{1} << 13;
+#endif
 
 struct DomainAttributes {
   std::uint64_t field_mask;
@@ -73,10 +76,12 @@ struct PackParameters {
 // From 1.22 the caller's struct goes on after the public one, with flags that UCX presets to "registrable".
 using MemoryAttributes = uct_md_mem_attr_t;
 
+#if SKUA_UCX_SINCE(22)
 struct FlaggedMemoryAttributes : MemoryAttributes {
   static constexpr unsigned kFlags = 6;
   std::uint8_t mem_flags;
 };
+#endif
 
 struct DomainOperations {
   void (*close)(Domain*);
@@ -227,7 +232,7 @@ struct InternalOperations {
   ucs_status_t (*iface_mem_element_pack)(uct_iface_h, uct_mem_h, uct_rkey_t, void*);
 #endif
   ucs_status_t (*ep_query)(uct_ep_h, void*);
-#if SKUA_UCX_SINCE(20)
+#if SKUA_UCX_SINCE(22)
   ucs_status_t (*ep_invalidate)(uct_ep_h, const void*);
 #else
   ucs_status_t (*ep_invalidate)(uct_ep_h, unsigned);
@@ -273,4 +278,12 @@ struct Interface : uct_iface_t {
 extern "C" {
 void uct_component_register(skua::ucx::abi::Component* component);
 void uct_tl_register(skua::ucx::abi::Component* component, skua::ucx::abi::Transport* transport);
+void ucm_event_enter();
+void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t* event);
+void ucm_event_leave();
+
+// What some UCX lacks is weak, so that it can load us far enough to be told that it is the wrong one.
+#if SKUA_UCX_SINCE(20)
+[[gnu::weak]] ucs_status_t uct_iface_base_query_v2(uct_iface_h interface, void* attributes);
+#endif
 }

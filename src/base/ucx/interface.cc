@@ -1,7 +1,5 @@
 #include "base/ucx/interface.h"
 
-#include <dlfcn.h>
-
 #include <cstdio>
 #include <cstring>
 
@@ -107,18 +105,9 @@ ucs_status_t create_endpoint(const uct_ep_params_t* parameters, uct_ep_h* endpoi
   });
 }
 
-#if SKUA_UCX_SINCE(20)
-// Looked up late, so that an older UCX can load us far enough to be told that it is too old.
-ucs_status_t query_v2(uct_iface_h interface, void* attributes) {
-  static void* const uct = dlopen("libuct.so.0", RTLD_LAZY | RTLD_NOLOAD);
-  static const auto defaults = reinterpret_cast<decltype(&query_v2)>(dlsym(uct, "uct_iface_base_query_v2"));
-  return defaults != nullptr ? defaults(interface, attributes) : UCS_ERR_UNSUPPORTED;
-}
-#endif
-
 constexpr abi::InternalOperations kInternalOperations {
 #if SKUA_UCX_SINCE(20)
-  .iface_query_v2 = query_v2,
+  .iface_query_v2 = uct_iface_base_query_v2,
 #endif
   .iface_estimate_perf = estimate, .iface_vfs_refresh = [](uct_iface_h) {},
 #if UCT_VERNO_MINOR == 20

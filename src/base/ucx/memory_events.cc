@@ -8,11 +8,8 @@
 
 #include "base/result.h"
 
-extern "C" {
-void ucm_event_enter();
-void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t* event);
-void ucm_event_leave();
-}
+// Weak for the same reason as in abi.h.
+#pragma weak ucs_topo_find_device_by_bus_id_and_user_value
 
 namespace skua::ucx {
 namespace {

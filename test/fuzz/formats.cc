@@ -1,0 +1,102 @@
+// What a peer sends to the staging engine and to skua_shm. Whatever a decoder accepts must keep to its
+// limits, and must encode to the very bytes that it came from.
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <span>
+#include <vector>
+
+#include "md/registry/remote_key.h"
+#include "require.h"
+#include "tl/shm/format.h"
+#include "tl/shm/ring.h"
+#include "tl/stage/message.h"
+
+namespace skua {
+namespace {
+
+using Bytes = std::span<const std::byte>;
+
+bool same(Bytes left, Bytes right) {
+  return std::equal(left.begin(), left.end(), right.begin(), right.end());
+}
+
+template <class T>
+bool accepted(const Result<T>& result) {
+  SKUA_REQUIRE(result || (result.error().status < 0 && !result.error().message.empty()));
+  return bool(result);
+}
+
+void try_key(Bytes input) {
+  if (input.size() != md::RemoteKey::kPackedSize) return;
+  const auto key = md::RemoteKey::unpack(input.data());
+  if (!accepted(key)) return;
+  SKUA_REQUIRE(!key->direct() || (key->token() <= UINT32_MAX && key->route() != Route::staged));
+  std::array<std::byte, md::RemoteKey::kPackedSize> again{};
+  md::RemoteKey(key->bits()).pack(again.data());
+  SKUA_REQUIRE(same(again, input));
+}
+
+void try_message(Bytes input) {
+  const auto message = stage::decode(input);
+  if (!accepted(message)) return;
+  if (message->kind == stage::Message::Kind::reply) {
+    SKUA_REQUIRE(message->status <= UCS_OK && message->status != UCS_ERR_NO_RESOURCE);
+  } else {
+    SKUA_REQUIRE(message->length > 0 && message->length <= stage::kMaxFragment);
+  }
+  std::array<std::byte, stage::kMaxMessageSize> again{};
+  SKUA_REQUIRE(same({again.data(), stage::encode(*message, again)}, input));
+}
+
+void try_address(Bytes input) {
+  const auto name = shm::decode_address(input);
+  if (accepted(name)) SKUA_REQUIRE(same(shm::encode_address(*name), input));
+}
+
+void try_notice(Bytes input) {
+  const auto notice = shm::decode_notice(input);
+  if (accepted(notice)) SKUA_REQUIRE(same(shm::encode(*notice), input));
+}
+
+// The peer can write anything to a ring's memory at any time. Here each word of the input becomes the header
+// of the next line, and the count of consumed bytes.
+void try_ring(Bytes input) {
+  constexpr std::size_t kLines = 8;
+  std::vector<std::byte> memory(kLines * shm::Ring::kLine);
+  const auto inside = [&](const std::byte* start, std::size_t length) {
+    return start >= memory.data() && length <= std::size_t(memory.data() + memory.size() - start);
+  };
+  shm::RingControl control{};
+  shm::RingReader reader(control, memory);
+  shm::RingWriter writer(control, memory);
+
+  for (std::size_t line = 0; input.size() >= sizeof(std::uint64_t); ++line) {
+    std::uint64_t word = 0;
+    std::memcpy(&word, input.data(), sizeof word);
+    input = input.subspan(sizeof word);
+    control.consumed = word;
+    const std::size_t length = word % (memory.size() / 2);
+    if (const std::byte* room = writer.reserve(length)) {
+      SKUA_REQUIRE(inside(room, length));
+      writer.commit(shm::RecordKind::message, 0, length);
+    }
+
+    std::memcpy(&memory[line % kLines * shm::Ring::kLine], &word, sizeof word);
+    shm::RingReader::Record record{};
+    if (reader.peek(record) != shm::RingReader::Outcome::record) continue;
+    SKUA_REQUIRE(inside(record.bytes.data(), record.bytes.size()));
+    reader.pop(record);
+  }
+}
+
+}  // namespace
+}  // namespace skua
+
+extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
+  using namespace skua;
+  for (const auto attempt : {try_key, try_message, try_address, try_notice, try_ring}) {
+    attempt(std::as_bytes(std::span(data, size)));
+  }
+  return 0;
+}

@@ -1,0 +1,18 @@
+#!/bin/bash
+# Every program of test/fuzz, from a fixed seed. $SKUA_FUZZ_SECONDS runs each for longer, from a random one.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../lib.sh"
+
+fuzz() { # NAME
+    local options=(-max_len=512 -len_control=0 -timeout=20 -use_value_profile=1 -artifact_prefix="$build/fuzz/$1-")
+    [[ ! -e $top/test/fuzz/$1.dict ]] || options+=(-dict="$top/test/fuzz/$1.dict")
+    [[ -n ${SKUA_FUZZ_SECONDS-} ]] || options+=(-seed=1)
+    make -C "$build" --silent "fuzz/$1"
+    "$build/fuzz/$1" -max_total_time="${SKUA_FUZZ_SECONDS:-4}" "${options[@]}"
+}
+
+limit=$((300 + ${SKUA_FUZZ_SECONDS:-0}))
+for source in "$top"/test/fuzz/*.cc; do
+    name=$(basename "$source" .cc)
+    check_output "$name" '^Done [0-9]+ runs' fuzz "$name"
+done
