@@ -4,7 +4,7 @@ from pathlib import Path
 
 from . import cases, plot
 from .cases import Case, Row
-from .results import Figure, Results, gain
+from .results import Figure, Results, Unreadable, gain
 
 UNITS = {"latency_us": "us", "gb_s": "GB/s", "messages_per_s": "M/s", "rss_mib": "MiB", "start_up_ms": "ms"}
 MISSING = "-"
@@ -195,9 +195,12 @@ class Report:
 
 
 def write(results: Results, folder: Path) -> str:
-    report = Report(results)
-    lines = [*report.introduction(), *report.table(), *report.memory(), *report.curves(folder),
-             *report.compute(), *report.harm(), *report.remarks(), *report.settings()]
+    try:
+        report = Report(results)
+        lines = [*report.introduction(), *report.table(), *report.memory(), *report.curves(folder),
+                 *report.compute(), *report.harm(), *report.remarks(), *report.settings()]
+    except (ArithmeticError, KeyError, TypeError, ValueError) as error:
+        raise Unreadable(f"a result lacks a field or has a wrong value in one: {error!r}") from error
     markdown = "\n".join(lines) + "\n"
     (folder / "report.md").write_text(markdown, encoding="utf-8")
     return markdown

@@ -41,7 +41,7 @@ class Results:
         lines = path.read_text(encoding="utf-8-sig", errors="replace").split("\n")
         for number, line in enumerate(lines, 1):
             try:
-                record = json.loads(line)
+                record = json.loads(line, parse_constant=int)  # which refuses NaN and Infinity
             except ValueError:
                 if not line.strip() or number == len(lines):  # a killed run may end in half a line
                     continue
@@ -51,6 +51,8 @@ class Results:
             results.records.append(record)
         if not results.select(part="machine"):
             raise Unreadable(f"{path} holds no run")
+        if len(results.select(part="machine")) > 1:
+            raise Unreadable(f"{path} holds several runs, and only ratios within one run count")
         return results
 
     def add(self, **record: Any) -> None:

@@ -16,6 +16,8 @@
 namespace skua::run {
 namespace {
 
+constexpr int kLastUcxWithoutScan = 21;
+
 // As env(1) has them.
 constexpr int kOwnFailure = 125;
 constexpr int kCannotRun = 126;
@@ -79,7 +81,7 @@ Installation find_installation() {
   for (const std::string& folder :
        {prefix + configured.substr(configured.rfind('/')), prefix + "/lib", configured}) {
     if (access((folder + "/skua/libskuacore.so.0").c_str(), F_OK) != 0) continue;
-    const Installation found{real_path(folder), UCP_API_VERSION >= UCP_VERSION(1, 22)};
+    Installation found{real_path(folder), UCP_API_MINOR > kLastUcxWithoutScan};
     if (!found.ucx_scans_folders && found.library_folder.find_first_of(": ") != std::string::npos) {
       throw std::runtime_error(
           fmt::format("LD_PRELOAD cannot name a file in '{}'; install skua to a path without "

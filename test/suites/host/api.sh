@@ -13,7 +13,7 @@ check "it exports the header's functions, versioned, and nothing else" exports_i
 
 # Nothing but the installation and UCX is on any path.
 variable() { sed -n "s/^$1 = //p" "$build/Makefile"; }
-installed=$scratch/root$(make -sC "$build" --eval 'libdir: ; @echo $(libdir)' libdir)
+installed=$scratch/root$(make -sC "$build" --eval "libdir: ; @echo \$(libdir)" libdir)
 compile() { # SOURCE
     local flags
     read -ra flags <<<"$(PKG_CONFIG_SYSROOT_DIR=$scratch/root PKG_CONFIG_PATH=$installed/pkgconfig \
