@@ -16,7 +16,7 @@ libmdcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libmdcuda_la_SOURCES = \
 	src/md/cuda/driver.cc src/md/cuda/driver.h \
 	src/md/cuda/queue.cc src/md/cuda/queue.h \
-	src/md/cuda/runtime.cc src/md/cuda/vendor.h
+	src/md/cuda/runtime.cc src/md/cuda/stall_watch.h src/md/cuda/vendor.h
 endif
 if HAVE_ROCM
 VENDOR_LIBS += libmdrocm.la

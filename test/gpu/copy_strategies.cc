@@ -21,7 +21,7 @@ using md::cuda::Strategy;
 
 constexpr std::size_t kRingBytes = std::size_t{32} << 20;
 constexpr std::size_t kBatchesInFlight = 8;
-constexpr std::size_t kSizes[] = {1, 8, 64, 255, 1024, 16384, 32767, 32768, 131072, 2 << 20};
+constexpr std::size_t kSizes[] = {1, 8, 32, 255, 1024, 8192, 16384, 24576, 32768, 131072, 2 << 20};
 
 struct Named {
   const char* name;
@@ -30,9 +30,8 @@ struct Named {
 
 constexpr Named kStrategies[] = {
     {"default", {}},
-    {"no words", {.max_word_bytes = 0}},
-    {"all rows", {.max_word_bytes = 0, .max_row_copies = 64}},
-    {"no rows", {.max_word_bytes = 0, .max_row_bytes = 0}},
+    {"rows", {.max_word_bytes = 0, .max_row_copies = 64, .always_rows = true}},
+    {"plain", {.max_word_bytes = 0, .max_row_bytes = 0}},
     {"no batch", {.max_word_bytes = 0, .max_row_bytes = 0, .batch_call = false}},
     {"events", {.flag = false}},
 };
@@ -77,7 +76,7 @@ class Rank {
   void run() {
     table("one copy to the device, us", [&](Way& way, std::size_t size) { return alone(way.in, size); });
     table("one copy to the host, us", [&](Way& way, std::size_t size) { return alone(way.out, size); });
-    table("ping-pong, us one way", [&](Way& way, std::size_t size) { return ping_pong(way, size, 200); });
+    table("ping-pong, us one way", [&](Way& way, std::size_t size) { return ping_pong(way, size, 1000); });
     for (const std::size_t batch : {1, 4, 16, 64}) {
       table(fmt::format("streaming in batches of {}, us a copy", batch),
             [&](Way& way, std::size_t size) { return stream(way, size, batch); });

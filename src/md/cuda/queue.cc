@@ -6,8 +6,10 @@
 #include <chrono>
 #include <cstring>
 #include <optional>
+#include <utility>
 
 #include "base/log.h"
+#include "md/cuda/stall_watch.h"
 
 namespace skua::md::cuda {
 namespace {
@@ -17,19 +19,18 @@ using Clock = std::chrono::steady_clock;
 constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
 constexpr std::size_t kFlagBytes = 256;
 constexpr std::size_t kRowAlignment = 64;
-constexpr std::size_t kRowBytesPerBatch = std::size_t{40} << 10;
+constexpr std::size_t kRowBytesPerBatch = std::size_t{32} << 10;
+constexpr std::size_t kRowsAreQuicker = std::size_t{12} << 10;  // from here, even on a GPU of one's own
 
 // A failed copy never writes the flag, so a flag that stands still makes us ask the driver.
 constexpr unsigned kPollsPerClockRead = 16;
 constexpr auto kQueryInterval = std::chrono::microseconds(200);
 
-CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width,
-                                      unsigned flags) {
+CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width) {
   CUstreamBatchMemOpParams write{};
   write.writeValue.operation = width == 8 ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32;
   write.writeValue.address = address;
   write.writeValue.value64 = value;
-  write.writeValue.flags = flags;
   return write;
 }
 
@@ -56,7 +57,8 @@ class Queue final : public CopyQueue {
 
   Result<> choose_completion();
   Result<> start(std::span<const Copy> copies);
-  bool fits_words(const Copy& copy) const;
+  bool fits_words(const Copy& copy, std::size_t copies) const;
+  bool wants_rows(std::span<const Copy> copies);
   void add_words(const Copy& copy, Batch& batch) const;
   void add_plain(const Copy& copy, Batch& batch) const;
   bool start_rows(const Copy& copy, std::byte* space);
@@ -66,6 +68,7 @@ class Queue final : public CopyQueue {
   Result<> poll_flag();
   Result<> poll_events();
   bool stalled();
+  void time_plain_copy();
 
   std::atomic_ref<std::uint32_t> flag() const {
     return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(pinned_));
@@ -83,6 +86,8 @@ class Queue final : public CopyQueue {
   std::uint64_t finished_ = 0;
   unsigned idle_polls_ = 0;
   Clock::time_point next_query_;
+  StallWatch stalls_;
+  std::optional<Clock::time_point> timed_since_;  // of the oldest unfinished batch
   std::optional<Error> broken_;
 };
 
@@ -128,7 +133,7 @@ Result<> Queue::open() {
 
 // Stream writes are missing from old drivers and some virtual GPUs, and only a trial tells.
 Result<> Queue::choose_completion() {
-  auto trial = stream_write(flag_address(), 0, 8, CU_STREAM_WRITE_VALUE_DEFAULT);
+  auto trial = stream_write(flag_address(), 0, 8);
   strategy_.flag = strategy_.flag && driver_.cuStreamBatchMemOp != nullptr &&
                    driver_.cuStreamBatchMemOp(stream_, 1, &trial, 0) == CUDA_SUCCESS;
   if (strategy_.flag) return {};
@@ -147,7 +152,14 @@ Result<> Queue::submit(std::span<const Copy> batch) {
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
   auto started = start(batch);
+  if (!started && started.error().status == UCS_ERR_INVALID_PARAM && strategy_.max_word_bytes != 0) {
+    // Which memory stream writes reach is not documented. Copying the same bytes twice does no harm.
+    strategy_.max_word_bytes = 0;
+    driver_.cuStreamSynchronize(stream_);
+    started = start(batch);
+  }
   if (!started) {
+    timed_since_.reset();
     driver_.cuStreamSynchronize(stream_);
     return started;
   }
@@ -156,21 +168,16 @@ Result<> Queue::submit(std::span<const Copy> batch) {
 }
 
 Result<> Queue::start(std::span<const Copy> copies) {
-  const auto fits_rows = [&](const Copy& copy) {
-    return copy.length >= 2 && copy.length <= strategy_.max_row_bytes;
-  };
-  const std::size_t row_copies =
-      std::ranges::count_if(copies, [&](const Copy& copy) { return fits_rows(copy) && !fits_words(copy); });
-  std::size_t row_space = row_copies <= strategy_.max_row_copies ? kRowBytesPerBatch : 0;
+  std::size_t row_space = wants_rows(copies) ? kRowBytesPerBatch : 0;
   const std::size_t rows_offset = kFlagBytes + submitted_ % kMaxInFlight * kRowBytesPerBatch;
 
   Batch batch;
   for (const Copy& copy : copies) {
-    if (fits_words(copy) && batch.word_count + copy.length / 4 <= kMaxWords) {
+    if (fits_words(copy, copies.size()) && batch.word_count + copy.length / 4 <= kMaxWords) {
       add_words(copy, batch);
       continue;
     }
-    if (fits_rows(copy) && row_space_for(copy.length) <= row_space) {
+    if (copy.length >= 2 && copy.length <= strategy_.max_row_bytes && row_space_for(copy.length) <= row_space) {
       row_space -= row_space_for(copy.length);
       if (start_rows(copy, pinned_ + rows_offset + row_space)) continue;
     }
@@ -180,8 +187,30 @@ Result<> Queue::start(std::span<const Copy> copies) {
   return mark_end(batch);
 }
 
-bool Queue::fits_words(const Copy& copy) const {
-  return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0;
+// Each stream write brings a fence of 0.75 us, so in a long batch only a single word beats the batch call.
+bool Queue::fits_words(const Copy& copy, std::size_t copies) const {
+  const bool few_words = copies <= strategy_.max_row_copies || (copy.length <= 8 && copy.device % copy.length == 0);
+  return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0 && few_words;
+}
+
+bool Queue::wants_rows(std::span<const Copy> copies) {
+  std::size_t count = 0;
+  std::size_t longest = 0;
+  for (const Copy& copy : copies) {
+    if (copy.length > strategy_.max_row_bytes || fits_words(copy, copies.size())) continue;
+    ++count;
+    longest = std::max(longest, copy.length);
+  }
+  if (count == 0 || count > strategy_.max_row_copies) return false;
+  if (strategy_.always_rows || longest >= kRowsAreQuicker || stalls_.avoid_plain_copies()) return true;
+  // The time of anything but small copies on an idle queue says nothing about stalls.
+  if (count != copies.size()) return true;
+  if (submitted_ == finished_) timed_since_ = Clock::now();
+  return false;
+}
+
+void Queue::time_plain_copy() {
+  if (timed_since_) stalls_.plain_copy_took(Clock::now() - *std::exchange(timed_since_, std::nullopt));
 }
 
 void Queue::add_words(const Copy& copy, Batch& batch) const {
@@ -190,7 +219,7 @@ void Queue::add_words(const Copy& copy, Batch& batch) const {
     std::uint64_t value = 0;
     std::memcpy(&value, copy.host + at, width);
     batch.words[batch.word_count++] =
-        stream_write(copy.device + at, value, width, CU_STREAM_WRITE_VALUE_DEFAULT);
+        stream_write(copy.device + at, value, width);
     at += width;
   }
 }
@@ -247,18 +276,20 @@ Result<> Queue::mark_end(Batch& batch) {
     return SKUA_DRIVER_CALL(driver_, cuEventRecord, events_[submitted_ % kMaxInFlight], stream_);
   // By default a stream write is fenced against all that came before it.
   batch.words[batch.word_count++] = stream_write(flag_address(), static_cast<std::uint32_t>(submitted_ + 1),
-                                                 4, CU_STREAM_WRITE_VALUE_DEFAULT);
+                                                 4);
   return SKUA_DRIVER_CALL(driver_, cuStreamBatchMemOp, stream_, batch.word_count, batch.words.data(), 0);
 }
 
 Result<std::uint64_t> Queue::finished() {
   if (broken_) return *broken_;
   if (finished_ == submitted_) return finished_;
+  const std::uint64_t before = finished_;
   if (auto polled = strategy_.flag ? poll_flag() : poll_events(); !polled) {
     broken_ = polled.error();
     if (context_.alive(driver_)) driver_.cuStreamSynchronize(stream_);
     return *broken_;
   }
+  if (finished_ != before) time_plain_copy();
   return finished_;
 }
 

@@ -8,14 +8,15 @@
 
 namespace skua::md::cuda {
 
-// How a queue copies. The driver sends a small host-to-device copy through the compute engine, where it waits
-// for a time slice (about 150 us) whenever another process uses the GPU. Stream writes and copies of two rows
-// go around that.
+// How a queue copies. The driver sends a host-to-device copy of up to 24 KiB through the compute engine, where
+// it waits for a time slice whenever another process uses the GPU. Stream writes and copies of two rows go
+// around that. test/gpu/copy_strategies.cc compares the choices.
 struct Strategy {
-  std::size_t max_word_bytes = 64;                          // up to here, aligned copies become stream writes
-  std::size_t max_row_bytes = (std::size_t{32} << 10) - 1;  // up to here, others become two rows,
-  std::size_t max_row_copies = 4;                           // unless a batch has more of them than this
-  bool batch_call = true;                                   // the rest share one call
+  std::size_t max_word_bytes = 32;                    // up to here, aligned copies become stream writes
+  std::size_t max_row_bytes = std::size_t{24} << 10;  // up to here, others may become two rows
+  std::size_t max_row_copies = 4;                     // more of them in a batch are cheaper in one call
+  bool always_rows = false;                           // and not only after a plain copy has stalled
+  bool batch_call = true;                             // plain copies share one call
   bool flag = true;  // completion is a stream write to pinned memory, not an event
 };
 

@@ -18,8 +18,9 @@
 namespace skua::md::cuda {
 namespace {
 
-// Stream writes cannot reach managed memory, so it gets queues of its own: this bit of Allocation::context.
-constexpr std::uint64_t kManagedQueue = 1;
+// Stream writes reach neither managed nor pool memory, which get queues of their own: this bit of
+// Allocation::context.
+constexpr std::uint64_t kNoStreamWrites = 1;
 
 Context context_of(const Allocation& allocation) {
   return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> 1};
@@ -181,14 +182,14 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
     // A graph's allocations name no pool, yet are no more fit for export than a pool's.
     allocation.kind = pool == nullptr && is_vmm(address) ? MemoryKind::vmm : MemoryKind::pool;
   }
-  allocation.rdma_capable =
-      rdma_capable != 0 && (allocation.kind == MemoryKind::device || allocation.kind == MemoryKind::vmm);
+  const bool stays_put = allocation.kind == MemoryKind::device || allocation.kind == MemoryKind::vmm;
+  allocation.rdma_capable = rdma_capable != 0 && stays_put;
 
   // Without a context it is GPU memory all the same, and the copies will say what is wrong.
   const auto context = owner != nullptr ? Context::identify(driver_, owner) : context_on(allocation.device);
   if (context) {
     allocation.context_handle = context->handle;
-    allocation.context = context->id << 1 | (managed != 0 ? kManagedQueue : 0);
+    allocation.context = context->id << 1 | (stays_put ? 0 : kNoStreamWrites);
   } else {
     log::diag("cuda: {}", context.error().message);
   }
@@ -359,7 +360,7 @@ Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(Context context,
 
 Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_queue(const Allocation& user, Direction direction) {
   Strategy strategy;
-  if ((user.context & kManagedQueue) != 0) strategy.max_word_bytes = 0;
+  if ((user.context & kNoStreamWrites) != 0) strategy.max_word_bytes = 0;
   return cuda::create_queue(driver_, context_of(user), direction, strategy);
 }
 

@@ -5,7 +5,10 @@ gpu_test_LDADD = $(VENDOR_LIBS) libbenchmemory.la $(TEST_LIBS) -lucp
 gpu_test_SOURCES = \
 	test/gpu/cuda_application.h \
 	test/gtest/md/gpu_fixture.h \
-	test/gtest/md/runtime_test.cc
+	test/gtest/md/domain_test.cc \
+	test/gtest/md/fault_test.cc \
+	test/gtest/md/runtime_test.cc \
+	test/gtest/md/ucp_test.cc
 
 check_PROGRAMS += copy_strategies
 copy_strategies_CPPFLAGS = $(TEST_CPPFLAGS)

@@ -66,3 +66,5 @@ inline testing::AssertionResult intact(const std::optional<bench::Mismatch>& mis
 
 #define SKUA_FOR_EACH_VENDOR(Suite) \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(gpu_vendors()), testing::PrintToStringParamName())
+#define SKUA_FOR_CUDA(Suite) \
+  INSTANTIATE_TEST_SUITE_P(, Suite, testing::Values(gpu_vendors().front()), testing::PrintToStringParamName())

@@ -15,6 +15,7 @@
 #include "gtest/md/gpu_fixture.h"
 #include "md/blocking_copier.h"
 #include "md/cuda/queue.h"
+#include "md/cuda/stall_watch.h"
 #include "sim/control.h"
 
 namespace skua::test {
@@ -329,15 +330,21 @@ TEST_P(CudaContract, LeavesTheCallersContextAsItWas) {
   }
 }
 
-TEST_P(CudaContract, WorksWithoutStreamWritesAndBatchCalls) {
+TEST_P(CudaContract, EachStrategyMovesTheSameBytes) {
   const CudaApplication cuda;
-  Buffer gpu(Memory::cuda_vmm, kSpan);
-  const auto context = md::cuda::Context::identify(cuda, cuda.current());
-  for (const Direction direction : {Direction::to_device, Direction::to_host}) {
-    const auto queue =
-        md::cuda::create_queue(cuda, *context, direction, {.batch_call = false, .flag = false});
-    ASSERT_TRUE(succeeded(queue));
-    check_batches(**queue, direction, gpu, 8);
+  for (const Memory kind : GetParam().kinds) {
+    SCOPED_TRACE(bench::name_of(kind));
+    Buffer gpu(kind, kSpan);
+    const auto check = [&](Direction direction, md::cuda::Strategy strategy) {
+      if (kind == Memory::cuda_managed) strategy.max_word_bytes = 0;
+      const auto context = md::cuda::Context::identify(cuda, cuda.current());
+      const auto queue = md::cuda::create_queue(cuda, *context, direction, strategy);
+      ASSERT_TRUE(succeeded(queue));
+      check_batches(**queue, direction, gpu, 8);
+    };
+    check(Direction::to_device, {.max_row_copies = md::CopyQueue::kMaxBatch, .always_rows = true});
+    check(Direction::to_device, {.batch_call = false, .flag = false});
+    check(Direction::to_host, {.batch_call = false, .flag = false});
   }
 }
 
@@ -359,8 +366,22 @@ TEST_P(CudaContract, NothingWaitsForARunningKernel) {
   }
 }
 
-INSTANTIATE_TEST_SUITE_P(, CudaContract, testing::Values(gpu_vendors().front()),
-                         testing::PrintToStringParamName());
+TEST(StallWatch, DetoursGrowWithEachStallAndShrinkAfterALongCalm) {
+  using namespace std::chrono_literals;
+  md::cuda::StallWatch watch;
+  const auto detours_after = [&](std::chrono::microseconds time) {
+    watch.plain_copy_took(time);
+    int count = 0;
+    while (watch.avoid_plain_copies()) ++count;
+    return count;
+  };
+  EXPECT_EQ(detours_after(10us), 0);
+  for (const int expected : {16, 128, 1024, 8192, 8192}) EXPECT_EQ(detours_after(150us), expected);
+  for (int copy = 0; copy < 8192; ++copy) ASSERT_EQ(detours_after(10us), 0);
+  EXPECT_EQ(detours_after(150us), 16);
+}
+
+SKUA_FOR_CUDA(CudaContract);
 
 }  // namespace
 }  // namespace skua::test

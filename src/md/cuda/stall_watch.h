@@ -1,0 +1,39 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+namespace skua::md::cuda {
+
+// Tells from the time that small plain copies take whether another process holds the compute engine. While
+// none does they are the quickest way; while one does, each waits for a time slice.
+class StallWatch {
+ public:
+  // Asked once for each batch that could go either way.
+  bool avoid_plain_copies() {
+    if (detours_left_ == 0) return false;
+    --detours_left_;
+    return true;
+  }
+
+  void plain_copy_took(std::chrono::nanoseconds time) {
+    if (time < kStall) {
+      if (++quick_in_a_row_ == kMostDetours) detours_ = kFewestDetours;
+      return;
+    }
+    quick_in_a_row_ = 0;
+    detours_left_ = detours_;
+    detours_ = std::min(detours_ * 8, kMostDetours);
+  }
+
+ private:
+  static constexpr auto kStall = std::chrono::microseconds(80);  // a copy takes 8, a change of context 150
+  static constexpr unsigned kFewestDetours = 16;
+  static constexpr unsigned kMostDetours = 8192;
+
+  unsigned detours_ = kFewestDetours;  // after the next stall
+  unsigned detours_left_ = 0;
+  unsigned quick_in_a_row_ = 0;
+};
+
+}  // namespace skua::md::cuda
