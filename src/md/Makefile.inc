@@ -14,9 +14,12 @@ if HAVE_CUDA
 VENDOR_LIBS += libmdcuda.la
 libmdcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libmdcuda_la_SOURCES = \
+	src/md/cuda/contexts.cc src/md/cuda/contexts.h \
 	src/md/cuda/driver.cc src/md/cuda/driver.h \
 	src/md/cuda/queue.cc src/md/cuda/queue.h \
-	src/md/cuda/runtime.cc src/md/cuda/stall_watch.h src/md/cuda/vendor.h
+	src/md/cuda/runtime.cc src/md/cuda/stall_watch.h \
+	src/md/cuda/streams.cc src/md/cuda/streams.h \
+	src/md/cuda/vendor.h
 endif
 if HAVE_ROCM
 VENDOR_LIBS += libmdrocm.la

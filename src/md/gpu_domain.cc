@@ -1,6 +1,7 @@
 #include "md/gpu_domain.h"
 
 #include <fcntl.h>
+#include <glob.h>
 
 #include <algorithm>
 
@@ -44,6 +45,23 @@ void report_free(const Allocation& allocation) {
   ucx::report_free({allocation.base, allocation.length, type_of(allocation)});
 }
 
+bool host_has_nics() {
+  glob_t found{};
+  const bool any = glob("/sys/class/infiniband/*", GLOB_NOSORT, nullptr, &found) != GLOB_NOMATCH;
+  globfree(&found);
+  return any;
+}
+
+Error refusal_in(const RoutePlan& plan) {
+  if (plan.reasons.empty()) return fail(UCS_ERR_UNSUPPORTED, "UCX_SKUA_ROUTES leaves dmabuf out");
+  return fail(UCS_ERR_UNSUPPORTED, "{}; fix: {}", plan.reasons.front().text, plan.reasons.front().fix);
+}
+
+void log_once_without_dmabuf(const Error& cause) {
+  if (log::first_time("no dma-buf: " + cause.message))
+    log::diag("UCX's own transports get no dma-buf: {}", cause.message);
+}
+
 // UCP passes an allocation's handle to copies as well, so it is a registration too: one of nothing.
 struct GpuBlock : HostRegistration {
   explicit GpuBlock(void* start) : HostRegistration(nullptr, 0), address(start) {}
@@ -62,6 +80,7 @@ GpuDomain::GpuDomain(const Vendor& vendor, Settings settings)
     system_devices_.push_back(
         ucx::add_gpu_to_topology(device.pci_address, static_cast<int>(system_devices_.size())));
   }
+  prospects_ = std::vector<Prospect>(system_devices_.size());
   watch_allocations();
 }
 
@@ -163,7 +182,7 @@ ucx::MemoryRange GpuDomain::survey(const Allocation& first, std::uintptr_t addre
   note(first);
   const std::uintptr_t end = address + std::max<std::size_t>(length, 1);
   std::uintptr_t mapped_end = first.base + first.length;
-  bool registrable = first.rdma_capable || first.kind == MemoryKind::managed;
+  bool registrable = (first.rdma_capable && nics_can_register(first)) || first.kind == MemoryKind::managed;
   while (first.kind == MemoryKind::vmm && mapped_end < end) {
     const auto chunk = runtime_->classify(reinterpret_cast<const void*>(mapped_end));
     if (!chunk) break;
@@ -175,6 +194,20 @@ ucx::MemoryRange GpuDomain::survey(const Allocation& first, std::uintptr_t addre
   const std::uintptr_t window_end = window + (end - window + kWindowBytes - 1) / kWindowBytes * kWindowBytes;
   return {window, std::max(end, std::min(window_end, mapped_end)) - window, type_of(first),
           system_devices_[first.device], registrable};
+}
+
+// A domain that offers dma-bufs makes UCX's InfiniBand domains take on its memory type, and a registration
+// that then fails ends the transfer. Told beforehand, UCP copies instead.
+bool GpuDomain::nics_can_register(const Allocation& allocation) {
+  if (!serves_dmabufs()) return true;
+  Prospect& prospect = prospects_[allocation.device];
+  std::call_once(prospect.judged, [&] {
+    if (!host_has_nics()) return;
+    const RoutePlan plan = plan_routes(settings_, allocation, {});
+    prospect.registrable = plan.zero_copy_expected;
+    if (!prospect.registrable) log_once_without_dmabuf(refusal_in(plan));
+  });
+  return prospect.registrable;
 }
 
 void GpuDomain::note(const Allocation& allocation) {
@@ -191,9 +224,7 @@ void GpuDomain::answer_dmabuf(const Allocation& allocation, std::uintptr_t addre
   const bool wants_offset = (attributes.field_mask & UCT_MD_MEM_ATTR_FIELD_DMABUF_OFFSET) != 0;
   if (!wants_fd && !wants_offset) return;
   const auto exported = export_as_planned(allocation, address, length);
-  if (!exported && log::first_time(exported.error().message)) {
-    log::diag("UCX's own transports get no dma-buf: {}", exported.error().message);
-  }
+  if (!exported) log_once_without_dmabuf(exported.error());
   // UCP closes it with close(), which is not every vendor's way.
   if (wants_fd)
     attributes.dmabuf_fd = exported ? fcntl((*exported)->fd, F_DUPFD_CLOEXEC, 0) : UCT_DMABUF_FD_INVALID;
@@ -204,10 +235,7 @@ Result<std::unique_ptr<Dmabuf>> GpuDomain::export_as_planned(const Allocation& a
                                                              std::uintptr_t address,
                                                              std::size_t length) const {
   const RoutePlan plan = plan_routes(settings_, allocation, {});
-  if (std::ranges::find(plan.routes, Route::dmabuf) == plan.routes.end()) {
-    if (plan.reasons.empty()) return fail(UCS_ERR_UNSUPPORTED, "UCX_SKUA_ROUTES leaves dmabuf out");
-    return fail(UCS_ERR_UNSUPPORTED, "{} (fix: {})", plan.reasons.front().text, plan.reasons.front().fix);
-  }
+  if (std::ranges::find(plan.routes, Route::dmabuf) == plan.routes.end()) return refusal_in(plan);
   SKUA_TRY(runtime_->prepare_for_rdma(allocation));
   return runtime_->export_dmabuf(allocation, address, length);
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "base/settings.h"
@@ -34,7 +35,13 @@ class GpuDomain : public ucx::Domain {
   bool outranks_stock() const { return runtime_ != nullptr && vendor_.outranks_stock; }
 
  private:
+  struct Prospect {
+    std::once_flag judged;
+    bool registrable = true;
+  };
+
   void watch_allocations();
+  bool nics_can_register(const Allocation& allocation);
   bool serves_dmabufs() const;
   ucx::MemoryRange survey(const Allocation& first, std::uintptr_t address, std::size_t length);
   void note(const Allocation& allocation);
@@ -47,6 +54,7 @@ class GpuDomain : public ucx::Domain {
   Settings settings_;
   Runtime* runtime_ = nullptr;                    // null without a GPU
   std::vector<ucs_sys_device_t> system_devices_;  // by Allocation::device
+  std::vector<Prospect> prospects_;               // likewise
   std::unique_ptr<AllocationLedger> ledger_;
 };
 

@@ -93,6 +93,7 @@ RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, co
     if (unfit && verdict.worth_trying && verdict.route != Route::staged) verdict.reasons = {*unfit};
     if (verdict.worth_trying && (!unfit || verdict.route == Route::staged)) {
       plan.routes.push_back(verdict.route);
+      plan.zero_copy_expected |= verdict.expected && verdict.route != Route::staged;
       continue;
     }
     for (const Reason& reason : verdict.reasons) {

@@ -20,8 +20,9 @@ struct NicAnswers {
 };
 
 struct RoutePlan {
-  std::vector<Route> routes;    // worth trying, in order; empty if the settings leave none
-  std::vector<Reason> reasons;  // why each allowed zero-copy route is not among them
+  std::vector<Route> routes;        // worth trying, in order; empty if the settings leave none
+  bool zero_copy_expected = false;  // a zero-copy one is likely to work, and not just worth a try
+  std::vector<Reason> reasons;      // why each allowed zero-copy route is not among them
 };
 
 RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, const NicAnswers& nic);

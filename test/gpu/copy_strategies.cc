@@ -21,7 +21,8 @@ using md::cuda::Strategy;
 
 constexpr std::size_t kRingBytes = std::size_t{32} << 20;
 constexpr std::size_t kBatchesInFlight = 8;
-constexpr std::size_t kSizes[] = {1, 8, 32, 255, 1024, 8192, 16384, 24576, 32768, 131072, 2 << 20};
+constexpr std::size_t kSizes[] = {1,     8,     32,    255,    1024,   8192,   16384,
+                                  24576, 32768, 65536, 131072, 262144, 524288, 2 << 20};
 
 struct Named {
   const char* name;
@@ -34,6 +35,10 @@ constexpr Named kStrategies[] = {
     {"plain", {.max_word_bytes = 0, .max_row_bytes = 0}},
     {"no batch", {.max_word_bytes = 0, .max_row_bytes = 0, .batch_call = false}},
     {"events", {.flag = false}},
+    {"2 str", {.streams = 2}},
+    {"4 str", {.streams = 4}},
+    {"2 str ev", {.streams = 2, .flag = false}},
+    {"4 str ev", {.streams = 4, .flag = false}},
 };
 
 struct Shared {
@@ -78,9 +83,20 @@ class Rank {
     table("one copy to the host, us", [&](Way& way, std::size_t size) { return alone(way.out, size); });
     table("ping-pong, us one way", [&](Way& way, std::size_t size) { return ping_pong(way, size, 1000); });
     for (const std::size_t batch : {1, 4, 16, 64}) {
-      table(fmt::format("streaming in batches of {}, us a copy", batch),
-            [&](Way& way, std::size_t size) { return stream(way, size, batch); });
+      table(fmt::format("streaming in batches of {}, us a copy", batch), [&](Way& way, std::size_t size) {
+        const std::size_t count = std::clamp<std::size_t>((std::size_t{128} << 20) / size / batch, 4, 200);
+        return stream(way, size, batch, count) / static_cast<double>(count * batch);
+      });
     }
+    table("1 MiB (or 16 pieces, or one) from process to process in pieces of this size, us",
+          [&](Way& way, std::size_t size) {
+            constexpr int kRounds = 50;
+            double total = 0;
+            for (int round = 0; round < kRounds; ++round) {
+              total += stream(way, size, 1, std::clamp<std::size_t>((std::size_t{1} << 20) / size, 1, 16));
+            }
+            return total / kRounds;
+          });
     if (!cuda_.runs_kernels()) return;
     std::optional<BusyKernel> kernel;
     if (first_) kernel.emplace(cuda_, 20);
@@ -167,8 +183,7 @@ class Rank {
   }
 
   // The first process copies to the host, and the second what has landed there to the device.
-  double stream(Way& way, std::size_t size, std::size_t batch) {
-    const std::uint64_t count = std::clamp<std::uint64_t>((std::size_t{256} << 20) / size / batch, 4, 200);
+  double stream(Way& way, std::size_t size, std::size_t batch, std::uint64_t count) {
     Lane& lane = first_ ? way.out : way.in;
     const std::uint64_t before = lane.submitted;
     const double start = now_us();
@@ -182,7 +197,7 @@ class Rank {
     }
     streamed_ += count;
     barrier();
-    return (now_us() - start) / static_cast<double>(count * batch);
+    return now_us() - start;
   }
 
   CudaApplication cuda_;

@@ -6,6 +6,7 @@ if HAVE_SIM
 SIMULATORS = \
 	stage/sim/libskuasim.so stage/sim/libskuasimverbs.so \
 	stage/sim/cuda/libcuda.so.1 stage/sim/cuda/libcudart.so.13 \
+	stage/sim/nvml/libnvidia-ml.so.1 \
 	stage/sim/rocm/libhsa-runtime64.so.1 stage/sim/rocm/libamdhip64.so
 noinst_PROGRAMS += $(SIMULATORS)
 sim: $(SIMULATORS)
@@ -34,6 +35,9 @@ stage_sim_cuda_libcuda_so_1_SOURCES = \
 stage_sim_cuda_libcudart_so_13_LINK = $(SIM_LINK) -Wl,--default-symver
 stage_sim_cuda_libcudart_so_13_LDADD = stage/sim/cuda/libcuda.so.1
 stage_sim_cuda_libcudart_so_13_SOURCES = test/sim/cuda/runtime.cc
+
+stage_sim_nvml_libnvidia_ml_so_1_LINK = $(SIM_LINK)
+stage_sim_nvml_libnvidia_ml_so_1_SOURCES = test/sim/cuda/management.cc
 
 stage_sim_rocm_libhsa_runtime64_so_1_LINK = $(SIM_LINK)
 stage_sim_rocm_libhsa_runtime64_so_1_LDADD = stage/sim/libskuasim.so

@@ -58,6 +58,9 @@ bool hooks_are_live(const std::string& vendor) {
   const ucm_event_callback_t ignore = [](ucm_event_type_t, ucm_event_t*, void*) {};
   if (ucm_set_event_handler(kEvents, 0, ignore, nullptr) != UCS_OK) return false;
   ucm_unset_event_handler(kEvents, ignore, nullptr);
+  // UCX reports success in any mode, but only patched code sees calls through dlsym or a static CUDA runtime.
+  if (vendor == "cuda" && !abi::has_field(ucm_global_opts.cuda_hook_modes, UCM_MMAP_HOOK_BISTRO))
+    return false;
   void* module = dlopen(fmt::format("libucm_{}.so.0", vendor).c_str(), RTLD_LAZY | RTLD_NOLOAD);
   if (module != nullptr) dlclose(module);
   return module != nullptr;

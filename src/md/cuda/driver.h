@@ -22,6 +22,7 @@ static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or lat
   X(cuDeviceGetPCIBusId)         \
   X(cuDevicePrimaryCtxGetState)  \
   X(cuDevicePrimaryCtxRetain)    \
+  X(cuDevicePrimaryCtxRelease)   \
   X(cuCtxGetCurrent)             \
   X(cuCtxPushCurrent)            \
   X(cuCtxPopCurrent)             \

@@ -2,14 +2,12 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <chrono>
 #include <cstring>
 #include <optional>
-#include <utility>
 
-#include "base/log.h"
 #include "md/cuda/stall_watch.h"
+#include "md/cuda/streams.h"
 
 namespace skua::md::cuda {
 namespace {
@@ -17,22 +15,9 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
-constexpr std::size_t kFlagBytes = 256;
 constexpr std::size_t kRowAlignment = 64;
 constexpr std::size_t kRowBytesPerBatch = std::size_t{32} << 10;
 constexpr std::size_t kRowsAreQuicker = std::size_t{12} << 10;  // from here, even on a GPU of one's own
-
-// A failed copy never writes the flag, so a flag that stands still makes us ask the driver.
-constexpr unsigned kPollsPerClockRead = 16;
-constexpr auto kQueryInterval = std::chrono::microseconds(200);
-
-CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width) {
-  CUstreamBatchMemOpParams write{};
-  write.writeValue.operation = width == 8 ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32;
-  write.writeValue.address = address;
-  write.writeValue.value64 = value;
-  return write;
-}
 
 // The host pitch for two rows of a copy. It must differ from the width, or the driver joins the rows again.
 constexpr std::size_t pitch_for(std::size_t length) {
@@ -43,10 +28,11 @@ constexpr std::size_t row_space_for(std::size_t length) { return 2 * pitch_for(l
 class Queue final : public CopyQueue {
  public:
   Queue(const Driver& driver, Context context, Direction direction, Strategy strategy)
-      : driver_(driver), context_(context), direction_(direction), strategy_(strategy) {}
-  Queue(const Queue&) = delete;
-  Queue& operator=(const Queue&) = delete;
-  ~Queue() override;
+      : driver_(driver),
+        context_(context),
+        direction_(direction),
+        strategy_(strategy),
+        streams_(driver, context) {}
 
   Result<> open();
   Result<> submit(std::span<const Copy> batch) override;
@@ -55,7 +41,6 @@ class Queue final : public CopyQueue {
  private:
   struct Batch;
 
-  Result<> choose_completion();
   Result<> start(std::span<const Copy> copies);
   bool fits_words(const Copy& copy, std::size_t copies) const;
   bool wants_rows(std::span<const Copy> copies);
@@ -64,28 +49,13 @@ class Queue final : public CopyQueue {
   bool start_rows(const Copy& copy, std::byte* space);
   bool start_two_rows(CUdeviceptr device, const std::byte* host, std::size_t width, std::size_t host_pitch);
   Result<> start_plain(Batch& batch);
-  Result<> mark_end(Batch& batch);
-  Result<> poll_flag();
-  Result<> poll_events();
-  bool stalled();
-  void time_plain_copy();
-
-  std::atomic_ref<std::uint32_t> flag() const {
-    return std::atomic_ref(*reinterpret_cast<std::uint32_t*>(pinned_));
-  }
-  CUdeviceptr flag_address() const { return reinterpret_cast<CUdeviceptr>(pinned_); }
 
   const Driver& driver_;
   Context context_;
   Direction direction_;
   Strategy strategy_;
-  CUstream stream_ = nullptr;
-  std::byte* pinned_ = nullptr;  // the flag, then each unfinished batch's rows
-  std::array<CUevent, kMaxInFlight> events_{};
-  std::uint64_t submitted_ = 0;
-  std::uint64_t finished_ = 0;
-  unsigned idle_polls_ = 0;
-  Clock::time_point next_query_;
+  Streams streams_;
+  CUstream stream_ = nullptr;  // of the batch that is being started
   StallWatch stalls_;
   std::optional<Clock::time_point> timed_since_;  // of the oldest unfinished batch
   std::optional<Error> broken_;
@@ -101,56 +71,24 @@ struct Queue::Batch {
   std::array<CUstreamBatchMemOpParams, kMaxWords + 1> words;
 };
 
-Queue::~Queue() {
-  if (!context_.alive(driver_)) return;
-  const ContextScope scope(driver_, context_.handle);
-  if (stream_ != nullptr) {
-    driver_.cuStreamSynchronize(stream_);
-    driver_.cuStreamDestroy(stream_);
-  }
-  for (CUevent event : events_) {
-    if (event != nullptr) driver_.cuEventDestroy(event);
-  }
-  if (pinned_ != nullptr) driver_.cuMemFreeHost(pinned_);
-}
-
 Result<> Queue::open() {
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
-  int lowest = 0;
-  int highest = 0;
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetStreamPriorityRange, &lowest, &highest));
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest));
   if (direction_ == Direction::to_host) strategy_.max_word_bytes = strategy_.max_row_bytes = 0;
-  const std::size_t row_bytes = strategy_.max_row_bytes == 0 ? 0 : kMaxInFlight * kRowBytesPerBatch;
-  void* pinned = nullptr;
   SKUA_TRY(
-      SKUA_DRIVER_CALL(driver_, cuMemHostAlloc, &pinned, kFlagBytes + row_bytes, CU_MEMHOSTALLOC_DEVICEMAP));
-  pinned_ = static_cast<std::byte*>(pinned);
-  flag().store(0, std::memory_order_relaxed);
-  return choose_completion();
-}
-
-// Stream writes are missing from old drivers and some virtual GPUs, and only a trial tells.
-Result<> Queue::choose_completion() {
-  auto trial = stream_write(flag_address(), 0, 8);
-  strategy_.flag = strategy_.flag && driver_.cuStreamBatchMemOp != nullptr &&
-                   driver_.cuStreamBatchMemOp(stream_, 1, &trial, 0) == CUDA_SUCCESS;
-  if (strategy_.flag) return {};
-  log::debug("cuda: copies complete by events, not by stream writes");
-  strategy_.max_word_bytes = 0;
-  for (CUevent& event : events_)
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventCreate, &event, CU_EVENT_DISABLE_TIMING));
+      streams_.open(strategy_.streams, strategy_.flag, strategy_.max_row_bytes == 0 ? 0 : kRowBytesPerBatch));
+  if (!streams_.has_stream_writes()) strategy_.max_word_bytes = 0;
   return {};
 }
 
 Result<> Queue::submit(std::span<const Copy> batch) {
   if (broken_) return *broken_;
-  if (batch.size() > kMaxBatch || submitted_ - finished_ == kMaxInFlight) {
+  if (batch.size() > kMaxBatch || streams_.in_flight() == kMaxInFlight) {
     return fail(UCS_ERR_EXCEEDS_LIMIT, "too many copies for one queue");
   }
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
+  stream_ = streams_.begin_batch();
   auto started = start(batch);
   if (!started && started.error().status == UCS_ERR_INVALID_PARAM && strategy_.max_word_bytes != 0) {
     // Which memory stream writes reach is not documented. Copying the same bytes twice does no harm.
@@ -161,35 +99,33 @@ Result<> Queue::submit(std::span<const Copy> batch) {
   if (!started) {
     timed_since_.reset();
     driver_.cuStreamSynchronize(stream_);
-    return started;
   }
-  ++submitted_;
-  return {};
+  return started;
 }
 
 Result<> Queue::start(std::span<const Copy> copies) {
   std::size_t row_space = wants_rows(copies) ? kRowBytesPerBatch : 0;
-  const std::size_t rows_offset = kFlagBytes + submitted_ % kMaxInFlight * kRowBytesPerBatch;
-
   Batch batch;
   for (const Copy& copy : copies) {
     if (fits_words(copy, copies.size()) && batch.word_count + copy.length / 4 <= kMaxWords) {
       add_words(copy, batch);
       continue;
     }
-    if (copy.length >= 2 && copy.length <= strategy_.max_row_bytes && row_space_for(copy.length) <= row_space) {
+    if (copy.length >= 2 && copy.length <= strategy_.max_row_bytes &&
+        row_space_for(copy.length) <= row_space) {
       row_space -= row_space_for(copy.length);
-      if (start_rows(copy, pinned_ + rows_offset + row_space)) continue;
+      if (start_rows(copy, streams_.scratch() + row_space)) continue;
     }
     add_plain(copy, batch);
   }
   SKUA_TRY(start_plain(batch));
-  return mark_end(batch);
+  return streams_.end_batch(std::span(batch.words).first(batch.word_count + 1));
 }
 
 // Each stream write brings a fence of 0.75 us, so in a long batch only a single word beats the batch call.
 bool Queue::fits_words(const Copy& copy, std::size_t copies) const {
-  const bool few_words = copies <= strategy_.max_row_copies || (copy.length <= 8 && copy.device % copy.length == 0);
+  const bool few_words =
+      copies <= strategy_.max_row_copies || (copy.length <= 8 && copy.device % copy.length == 0);
   return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0 && few_words;
 }
 
@@ -205,12 +141,8 @@ bool Queue::wants_rows(std::span<const Copy> copies) {
   if (strategy_.always_rows || longest >= kRowsAreQuicker || stalls_.avoid_plain_copies()) return true;
   // The time of anything but small copies on an idle queue says nothing about stalls.
   if (count != copies.size()) return true;
-  if (submitted_ == finished_) timed_since_ = Clock::now();
+  if (streams_.in_flight() == 0) timed_since_ = Clock::now();
   return false;
-}
-
-void Queue::time_plain_copy() {
-  if (timed_since_) stalls_.plain_copy_took(Clock::now() - *std::exchange(timed_since_, std::nullopt));
 }
 
 void Queue::add_words(const Copy& copy, Batch& batch) const {
@@ -218,8 +150,7 @@ void Queue::add_words(const Copy& copy, Batch& batch) const {
     const std::size_t width = (copy.device + at) % 8 == 0 && copy.length - at >= 8 ? 8 : 4;
     std::uint64_t value = 0;
     std::memcpy(&value, copy.host + at, width);
-    batch.words[batch.word_count++] =
-        stream_write(copy.device + at, value, width);
+    batch.words[batch.word_count++] = stream_write(copy.device + at, value, width);
     at += width;
   }
 }
@@ -271,61 +202,19 @@ Result<> Queue::start_plain(Batch& batch) {
   return {};
 }
 
-Result<> Queue::mark_end(Batch& batch) {
-  if (!strategy_.flag)
-    return SKUA_DRIVER_CALL(driver_, cuEventRecord, events_[submitted_ % kMaxInFlight], stream_);
-  // By default a stream write is fenced against all that came before it.
-  batch.words[batch.word_count++] = stream_write(flag_address(), static_cast<std::uint32_t>(submitted_ + 1),
-                                                 4);
-  return SKUA_DRIVER_CALL(driver_, cuStreamBatchMemOp, stream_, batch.word_count, batch.words.data(), 0);
-}
-
 Result<std::uint64_t> Queue::finished() {
   if (broken_) return *broken_;
-  if (finished_ == submitted_) return finished_;
-  const std::uint64_t before = finished_;
-  if (auto polled = strategy_.flag ? poll_flag() : poll_events(); !polled) {
+  const std::uint64_t before = streams_.finished();
+  if (const auto polled = streams_.poll(); !polled) {
     broken_ = polled.error();
-    if (context_.alive(driver_)) driver_.cuStreamSynchronize(stream_);
+    if (context_.alive(driver_)) streams_.wait_for_all();
     return *broken_;
   }
-  if (finished_ != before) time_plain_copy();
-  return finished_;
-}
-
-Result<> Queue::poll_flag() {
-  const std::uint32_t more = flag().load(std::memory_order_acquire) - static_cast<std::uint32_t>(finished_);
-  if (more != 0) {
-    finished_ += more;
-    idle_polls_ = 0;
-    return {};
+  if (timed_since_ && streams_.finished() != before) {
+    stalls_.plain_copy_took(Clock::now() - *timed_since_);
+    timed_since_.reset();
   }
-  if (!stalled()) return {};
-  if (!context_.alive(driver_)) return fail(UCS_ERR_IO_ERROR, "the CUDA context went away during a copy");
-  const ContextScope scope(driver_, context_.handle);
-  SKUA_TRY(scope);
-  const CUresult state = driver_.cuStreamQuery(stream_);
-  return driver_.check("a copy (cuStreamQuery)", state == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : state);
-}
-
-bool Queue::stalled() {
-  if (++idle_polls_ % kPollsPerClockRead != 0) return false;
-  const auto now = Clock::now();
-  const bool first_look = idle_polls_ == kPollsPerClockRead;
-  if (!first_look && now < next_query_) return false;
-  next_query_ = now + kQueryInterval;
-  return !first_look;
-}
-
-Result<> Queue::poll_events() {
-  const ContextScope scope(driver_, context_.handle);
-  SKUA_TRY(scope);
-  for (; finished_ < submitted_; ++finished_) {
-    const CUresult state = driver_.cuEventQuery(events_[finished_ % kMaxInFlight]);
-    if (state == CUDA_ERROR_NOT_READY) break;
-    SKUA_TRY(driver_.check("a copy (cuEventQuery)", state));
-  }
-  return {};
+  return streams_.finished();
 }
 
 }  // namespace

@@ -8,15 +8,16 @@
 
 namespace skua::md::cuda {
 
-// How a queue copies. The driver sends a host-to-device copy of up to 24 KiB through the compute engine, where
-// it waits for a time slice whenever another process uses the GPU. Stream writes and copies of two rows go
-// around that. test/gpu/copy_strategies.cc compares the choices.
+// How a queue copies. The driver sends a host-to-device copy of up to 24 KiB through the compute engine,
+// where it waits for a time slice whenever another process uses the GPU. Stream writes and copies of two rows
+// go around that. test/gpu/copy_strategies.cc compares the choices.
 struct Strategy {
   std::size_t max_word_bytes = 32;                    // up to here, aligned copies become stream writes
   std::size_t max_row_bytes = std::size_t{24} << 10;  // up to here, others may become two rows
   std::size_t max_row_copies = 4;                     // more of them in a batch are cheaper in one call
   bool always_rows = false;                           // and not only after a plain copy has stalled
   bool batch_call = true;                             // plain copies share one call
+  std::size_t streams = 1;                            // batches take turns on so many
   bool flag = true;  // completion is a stream write to pinned memory, not an event
 };
 

@@ -3,13 +3,13 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cctype>
 #include <vector>
 
 #include "base/file_descriptor.h"
 #include "base/log.h"
 #include "md/blocking_copier.h"
+#include "md/cuda/contexts.h"
 #include "md/cuda/driver.h"
 #include "md/cuda/queue.h"
 #include "md/cuda/vendor.h"
@@ -93,25 +93,15 @@ class CudaRuntime final : public Runtime {
                 std::size_t length) override;
 
  private:
-  struct Gpu {
-    CUdevice handle = 0;
-    std::atomic<CUcontext> primary;  // once retained, for good
-  };
-
   Result<Device> describe(CUdevice handle) const;
   bool is_vmm(const void* address) const;
   void narrow_to_chunk(const void* address, Allocation& allocation) const;
-  std::optional<int> current_device() const;
-  bool primary_is_active(int device) const;
-  Result<Context> current_context() const;
-  Result<Context> context_on(int device);
-  Result<int> default_device() const;
   Result<std::unique_ptr<PinnedRange>> register_host(Context context, void* host, std::size_t length) const;
 
   Driver driver_;
   int version_ = 0;
   std::vector<Device> devices_;
-  std::vector<Gpu> gpus_;
+  std::unique_ptr<Contexts> contexts_;
   SharedPins pins_;
   BlockingCopier copier_;
 };
@@ -126,13 +116,14 @@ Result<> CudaRuntime::open() {
   }
   if (count == 0) return fail(UCS_ERR_NO_DEVICE, "no NVIDIA GPU");
   SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDriverGetVersion, &version_));
-  gpus_ = std::vector<Gpu>(count);
+  std::vector<CUdevice> gpus(count);
   for (int index = 0; index < count; ++index) {
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus_[index].handle, index));
-    auto device = describe(gpus_[index].handle);
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus[index], index));
+    auto device = describe(gpus[index]);
     SKUA_TRY(device);
     devices_.push_back(std::move(*device));
   }
+  contexts_ = std::make_unique<Contexts>(driver_, gpus);
   return {};
 }
 
@@ -175,7 +166,7 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
            Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &allocation.length})) {
     return std::nullopt;
   }
-  allocation.device = std::clamp(allocation.device, 0, static_cast<int>(gpus_.size()) - 1);
+  allocation.device = std::clamp(allocation.device, 0, static_cast<int>(devices_.size()) - 1);
   if (managed != 0) {
     allocation.kind = MemoryKind::managed;
   } else if (pool != nullptr || owner == nullptr) {
@@ -186,7 +177,8 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
   allocation.rdma_capable = rdma_capable != 0 && stays_put;
 
   // Without a context it is GPU memory all the same, and the copies will say what is wrong.
-  const auto context = owner != nullptr ? Context::identify(driver_, owner) : context_on(allocation.device);
+  const auto context =
+      owner != nullptr ? Context::identify(driver_, owner) : contexts_->for_memory_on(allocation.device);
   if (context) {
     allocation.context_handle = context->handle;
     allocation.context = context->id << 1 | (stays_put ? 0 : kNoStreamWrites);
@@ -226,53 +218,8 @@ void CudaRuntime::narrow_to_chunk(const void* address, Allocation& allocation) c
   allocation.length = length;
 }
 
-std::optional<int> CudaRuntime::current_device() const {
-  CUdevice handle = 0;
-  if (driver_.cuCtxGetDevice(&handle) != CUDA_SUCCESS) return std::nullopt;
-  const auto gpu = std::ranges::find(gpus_, handle, &Gpu::handle);
-  return gpu == gpus_.end() ? std::nullopt : std::optional<int>(gpu - gpus_.begin());
-}
-
-bool CudaRuntime::primary_is_active(int device) const {
-  unsigned flags = 0;
-  int active = 0;
-  return driver_.cuDevicePrimaryCtxGetState(gpus_[device].handle, &flags, &active) == CUDA_SUCCESS &&
-         active != 0;
-}
-
-Result<Context> CudaRuntime::current_context() const {
-  CUcontext handle = nullptr;
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetCurrent, &handle));
-  return Context::identify(driver_, handle);
-}
-
-// For memory that belongs to no context. A new one is the last resort: it costs hundreds of megabytes.
-Result<Context> CudaRuntime::context_on(int device) {
-  Gpu& gpu = gpus_[device];
-  const bool active = primary_is_active(device);
-  if (!active && current_device() == device) return current_context();
-  CUcontext primary = gpu.primary.load(std::memory_order_acquire);
-  if (primary == nullptr || !active) {
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDevicePrimaryCtxRetain, &primary, gpu.handle));
-    gpu.primary.store(primary, std::memory_order_release);
-  }
-  return Context::identify(driver_, primary);
-}
-
-Result<int> CudaRuntime::default_device() const {
-  if (const auto device = current_device()) return *device;
-  for (int device = 0; device < static_cast<int>(gpus_.size()); ++device) {
-    if (primary_is_active(device)) return device;
-  }
-  return fail(UCS_ERR_NO_DEVICE, "the process uses no NVIDIA GPU yet: select one before allocating on it");
-}
-
 Result<void*> CudaRuntime::allocate(int device, MemoryKind kind, std::size_t length) {
-  if (device >= static_cast<int>(gpus_.size()))
-    return fail(UCS_ERR_NO_DEVICE, "there is no NVIDIA GPU {}", device);
-  const auto chosen = device < 0 ? default_device() : Result<int>(device);
-  SKUA_TRY(chosen);
-  const auto context = current_device() == *chosen ? current_context() : context_on(*chosen);
+  const auto context = contexts_->for_allocating_on(device);
   SKUA_TRY(context);
   const ContextScope scope(driver_, context->handle);
   SKUA_TRY(scope);
@@ -286,9 +233,9 @@ Result<void*> CudaRuntime::allocate(int device, MemoryKind kind, std::size_t len
 Result<> CudaRuntime::free(void* address) {
   if (driver_.process.inherited()) return {};
   const auto allocation = classify(address);
-  if (!allocation) return fail(UCS_ERR_INVALID_ADDR, "{} is not CUDA memory", address);
-  const ContextScope scope(driver_, context_of(*allocation).handle);
-  SKUA_TRY(scope);
+  std::optional<ContextScope> scope;  // the call is worth a try in any context
+  if (allocation && allocation->context_handle != nullptr)
+    scope.emplace(driver_, context_of(*allocation).handle);
   return SKUA_DRIVER_CALL(driver_, cuMemFree, reinterpret_cast<CUdeviceptr>(address));
 }
 

@@ -46,8 +46,10 @@ class Domain : public GpuTest {
   uct_md_mem_attr_t query(const void* address, std::size_t length, std::uint64_t more_fields = 0) {
     uct_md_mem_attr_t attributes{};
     attributes.field_mask = UCT_MD_MEM_ATTR_FIELD_MEM_TYPE | UCT_MD_MEM_ATTR_FIELD_SYS_DEV |
-                            UCT_MD_MEM_ATTR_FIELD_BASE_ADDRESS | UCT_MD_MEM_ATTR_FIELD_ALLOC_LENGTH | more_fields;
-    if (uct_md_mem_query(domain, address, length, &attributes) != UCS_OK) attributes.mem_type = UCS_MEMORY_TYPE_HOST;
+                            UCT_MD_MEM_ATTR_FIELD_BASE_ADDRESS | UCT_MD_MEM_ATTR_FIELD_ALLOC_LENGTH |
+                            more_fields;
+    if (uct_md_mem_query(domain, address, length, &attributes) != UCS_OK)
+      attributes.mem_type = UCS_MEMORY_TYPE_HOST;
     return attributes;
   }
 
@@ -79,7 +81,8 @@ TEST_P(Domain, NamesTheTypeAndThePciDevice) {
       EXPECT_EQ(found.base_address, buffer.data());
       EXPECT_EQ(found.alloc_length, (kind == Memory::cuda_vmm ? 4 : 3) * kMiB);
       char name[UCS_SYS_BDF_NAME_MAX];
-      EXPECT_EQ(ucs_topo_sys_device_bdf_name(found.sys_dev, name, sizeof name), runtime->devices()[device].pci_address);
+      EXPECT_EQ(ucs_topo_sys_device_bdf_name(found.sys_dev, name, sizeof name),
+                runtime->devices()[device].pci_address);
     }
   }
   EXPECT_EQ(query(Buffer(GetParam().pinned, 100).data(), 100).mem_type, UCS_MEMORY_TYPE_HOST);
@@ -97,7 +100,8 @@ TEST_P(Domain, UcxLearnsOfAFreeBeforeTheAddressIsUsedAgain) {
   const ucm_event_callback_t record = [](ucm_event_type_t, ucm_event_t* event, void* list) {
     static_cast<std::vector<void*>*>(list)->push_back(event->mem_type.address);
   };
-  ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_MEM_TYPE_FREE | UCM_EVENT_FLAG_NO_INSTALL, 0, record, &freed), UCS_OK);
+  ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_MEM_TYPE_FREE | UCM_EVENT_FLAG_NO_INSTALL, 0, record, &freed),
+            UCS_OK);
   std::vector<void*> seen;
   for (int round = 0; round < 8; ++round) {
     const Buffer buffer(GetParam().plain, 3 * kMiB);
@@ -247,7 +251,8 @@ TEST_P(CopyTransport, NothingOvertakesAFence) {
 TEST_P(CopyTransport, CopiesBetweenAnyTwoKindsOfUnregisteredMemory) {
   std::vector<std::pair<Memory, int>> places{{Memory::host, 0}};
   for (const GpuVendor& gpu : gpu_vendors()) {
-    for (int device = 0; device < bench::device_count(gpu.plain); ++device) places.emplace_back(gpu.plain, device);
+    for (int device = 0; device < bench::device_count(gpu.plain); ++device)
+      places.emplace_back(gpu.plain, device);
   }
   for (const auto& [source_kind, source_device] : places) {
     for (const auto& [kind, device] : places) {

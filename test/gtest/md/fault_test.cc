@@ -1,7 +1,6 @@
 // Fails each call of the simulated drivers in turn.
 #include <fcntl.h>
 
-
 #include "gtest/md/gpu_fixture.h"
 #include "md/blocking_copier.h"
 #include "sim/control.h"
@@ -36,7 +35,8 @@ Result<> use(md::Runtime& runtime, const Buffer& from, const Buffer& gpu, const 
   }
   SKUA_TRY((*queue)->submit(batch));
   SKUA_TRY(md::wait_for(**queue, 1));
-  SKUA_TRY(runtime.copy(*allocation, Direction::to_device, from.data() + at, allocation->base + at, kLength - at));
+  SKUA_TRY(
+      runtime.copy(*allocation, Direction::to_device, from.data() + at, allocation->base + at, kLength - at));
   return runtime.copy(*allocation, Direction::to_host, to.data(), allocation->base, kLength);
 }
 
@@ -111,7 +111,8 @@ TEST_P(Fault, BlockingCopiesDoWithoutPinnedMemory) {
   host.write_pattern(2);
   const md::Allocation allocation = (*fresh)->classify(gpu.data()).value();
   sim->fail("cuMemHostRegister,cuMemHostAlloc,hsa_amd_memory_lock");
-  EXPECT_TRUE(succeeded((*fresh)->copy(allocation, Direction::to_device, host.data(), allocation.base, kLength)));
+  EXPECT_TRUE(
+      succeeded((*fresh)->copy(allocation, Direction::to_device, host.data(), allocation.base, kLength)));
   EXPECT_GT(sim->failures(), 0U);
   EXPECT_TRUE(intact(gpu.check_pattern(2)));
 }

@@ -25,7 +25,8 @@ class Node {
     const char* wires = std::getenv("SKUA_TEST_WIRES");
     ucp_config_t* config = nullptr;
     require(ucp_config_read(nullptr, nullptr, &config));
-    require(ucp_config_modify(config, "TLS", fmt::format("{},{}", wires ? wires : "self,sm", copy_transports).c_str()));
+    require(ucp_config_modify(config, "TLS",
+                              fmt::format("{},{}", wires ? wires : "self,sm", copy_transports).c_str()));
     ucp_params_t parameters{};
     parameters.field_mask = UCP_PARAM_FIELD_FEATURES;
     parameters.features = UCP_FEATURE_TAG;
@@ -83,7 +84,8 @@ void check_message(Node& sender, Node& receiver, Memory source, Memory destinati
   Buffer to(destination, length);
   from.write_pattern(++seed);
   sender.send(receiver, from, to);
-  EXPECT_TRUE(intact(to.check_pattern(seed))) << name_of(source) << " to " << name_of(destination) << ", " << length;
+  EXPECT_TRUE(intact(to.check_pattern(seed)))
+      << name_of(source) << " to " << name_of(destination) << ", " << length;
 }
 
 using Ucp = GpuTest;
@@ -100,14 +102,16 @@ TEST_P(Ucp, AWorkerSendsToItself) {
   Node node(GetParam().plugin);
   for (const Memory source : {Memory::host, GetParam().plain}) {
     for (const Memory destination : {Memory::host, GetParam().plain}) {
-      for (const std::size_t length : {1, 4097, 3'000'001}) check_message(node, node, source, destination, length);
+      for (const std::size_t length : {1, 4097, 3'000'001})
+        check_message(node, node, source, destination, length);
     }
   }
 }
 
 SKUA_FOR_EACH_VENDOR(Ucp);
 
-// Another copy domain for CUDA memory, which like gdr_copy is the best at short copies or, like cuda_copy, at long.
+// Another copy domain for CUDA memory, which like gdr_copy is the best at short copies or, like cuda_copy, at
+// long.
 template <bool kShort>
 class RivalDomain : public md::GpuDomain {
  public:
@@ -117,7 +121,8 @@ class RivalDomain : public md::GpuDomain {
     static const ucx::Plugin plugin{
         .name = name,
         .domain_names = [] { return std::vector<std::string>{plugin.name}; },
-        .open_domain = [](const std::string&, const Settings& settings) -> Result<std::unique_ptr<ucx::Domain>> {
+        .open_domain = [](const std::string&,
+                          const Settings& settings) -> Result<std::unique_ptr<ucx::Domain>> {
           return std::unique_ptr<ucx::Domain>(std::make_unique<RivalDomain>(md::cuda::kVendor, settings));
         }};
     require(ucx::load(plugin));
@@ -145,7 +150,8 @@ TEST_P(CudaUcp, WorksBesideTwoOtherCopyDomains) {
   RivalDomain<false>::load("long_cpy");
   Node sender("skua_cuda,skua_rocm,short_cpy,long_cpy");
   Node receiver("skua_cuda,skua_rocm,short_cpy,long_cpy");
-  for (const std::size_t length : {8, 3'000'001}) check_message(sender, receiver, Memory::cuda, Memory::cuda, length);
+  for (const std::size_t length : {8, 3'000'001})
+    check_message(sender, receiver, Memory::cuda, Memory::cuda, length);
 }
 
 [[noreturn]] void exit_with_contexts_after_host_traffic() {

@@ -141,7 +141,7 @@ CUresult on_word(CUstream stream, CUdeviceptr address, const SetUp& set_up) {
   REQUIRE(stream = find_stream(stream), INVALID_HANDLE);
   const Extents extents = resolve(Vendor::cuda, address, sizeof(Word));
   REQUIRE(address % sizeof(Word) == 0 && !extents.empty(), INVALID_VALUE);
-  REQUIRE(extents[0].region->kind != Kind::managed, INVALID_VALUE);
+  REQUIRE(extents[0].region->kind != Kind::managed && extents[0].region->kind != Kind::pool, INVALID_VALUE);
   auto work = std::make_shared<Work>();
   set_up(*work, [extent = extents[0]] { return std::atomic_ref(*reinterpret_cast<Word*>(extent.bytes())); });
   enqueue(stream, work);
@@ -287,6 +287,7 @@ CUresult cuStreamBatchMemOp(CUstream stream, unsigned count, CUstreamBatchMemOpP
   REQUIRE(count > 0 && count < 256 && flags == 0, INVALID_VALUE);
   for (unsigned i = 0; i < count; ++i) {
     const auto& write = paramArray[i].writeValue;
+    REQUIRE(write.flags == CU_STREAM_WRITE_VALUE_DEFAULT, INVALID_VALUE);
     const bool wide = write.operation == CU_STREAM_MEM_OP_WRITE_VALUE_64;
     REQUIRE(wide || write.operation == CU_STREAM_MEM_OP_WRITE_VALUE_32, NOT_SUPPORTED);
     TRY(wide ? write_word(stream, write.address, write.value64)
