@@ -74,8 +74,20 @@ Result<Context> Context::identify(const Driver& driver, CUcontext handle) {
 
 bool Context::alive(const Driver& driver) const {
   if (driver.process.inherited()) return false;
+  if (driver.cuCtxGetId == nullptr) return true;
   unsigned long long now = 0;
-  return driver.cuCtxGetId == nullptr || (driver.cuCtxGetId(handle, &now) == CUDA_SUCCESS && now == id);
+  switch (driver.cuCtxGetId(handle, &now)) {
+    case CUDA_SUCCESS:
+      return now == id;
+    case CUDA_ERROR_CONTEXT_IS_DESTROYED:
+    case CUDA_ERROR_INVALID_CONTEXT:
+    case CUDA_ERROR_INVALID_VALUE:
+    case CUDA_ERROR_DEINITIALIZED:
+    case CUDA_ERROR_NOT_INITIALIZED:
+      return false;
+    default:  // a context that has failed is still there
+      return true;
+  }
 }
 
 }  // namespace skua::md::cuda
