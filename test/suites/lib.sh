@@ -34,6 +34,7 @@ suite=${suite#"$top/test/suites/"}
 suite=${suite%.sh}
 scratch=$(mktemp -d)
 limit=60
+[[ ! -e /run/skua-vm ]] || limit=180 # emulation is slow, and more so on a busy host
 export build
 declare -A _count=([passed]=0 [failed]=0 [skipped]=0)
 _groups=()

@@ -79,3 +79,5 @@ check_fails "lint runs clang-tidy on joined files" 'b.cc:1:.*modernize-use-nullp
 check_fails "lint runs clang-format" 'd.h:1:.*clang-format' lint d.h
 check_fails "lint runs shellcheck" 'SC2164' lint script
 check_fails "lint runs mypy" 'missing a type annotation' lint e.py
+
+limit=300 check_output "quickstart ends in a verified transfer" '^ucp_am_bw +10 MiB' "$top/contrib/quickstart"
