@@ -9,10 +9,10 @@ import shutil
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .cases import KIB, MIB, UNHARMED, Case, Config, Row, curve
+from .cases import KIB, MIB, NO_HOOKS, UNHARMED, Case, Config, Row, curve
 from .results import Results
 from .tools import Failed, Tools, figures_of
 
@@ -55,7 +55,7 @@ class Run:
             for case, figures in self.tools.time(config, batch):
                 self.paces[part, config.name, case] = case.hops / max(figures["messages_per_s"], 1)
                 self.results.add(part=part, config=config.name, case=case.command(), **figures)
-            if config.kind == "skua" and part != "harm" and not self.tools.carried_bytes:
+            if config.kind == "skua" and "UCX_TLS" in config.environment and not self.tools.carried_bytes:
                 raise Failed("skua's wires carried nothing, so these figures are not skua's")
             return True
         return False
@@ -123,7 +123,7 @@ def verify(run: Run) -> None:
     # One pair of processes runs every test at every size, so group the cases to keep that product small.
     groups: dict[tuple[str, bool], list[Case]] = {}
     for case in cases:
-        groups.setdefault((case.memory, case.size > 10 * MIB), []).append(case)
+        groups.setdefault((case.memory, case.size > MIB), []).append(case)
     for config in run.of_kind("skua"):
         for (placement, large), group in groups.items():
             arguments = ["--verify", "-w", "0", "-n", "2" if large else "40"]
@@ -141,6 +141,10 @@ def harm(run: Run) -> None:
     configs = [config.without_transport_list() for config in run.of_kind("stock", "skua")]
     for config in run.in_turn(configs, run.rounds):
         run.sample("harm", config, UNHARMED, run.seconds)
+    for config in configs if run.tools.memory == "cuda" else []:
+        if config.kind == "skua":
+            unhooked = replace(config, environment=config.environment | NO_HOOKS)
+            run.sample("unhooked", unhooked, UNHARMED[:1], run.seconds)
     for config in run.in_turn(configs, run.rounds + 2):
         with run.noting_failure("harm", config):
             start = time.monotonic()

@@ -119,6 +119,11 @@ class Report:
                     met = None if speed is None else speed >= 1 - cases.HARM_TOLERANCE
                     rows.append([self.label(case, config), cell(case.metric, stock), cell(case.metric, ours),
                                  times(speed), verdict(f"within {cases.HARM_TOLERANCE:.0%}", met)])
+            case = cases.UNHARMED[0]
+            stock, ours = self.figure("harm", "stock", case), self.figure("unhooked", config, case)
+            if ours:
+                rows.append([self.label(case, config) + ", skua without allocation hooks", cell(case.metric, stock),
+                             cell(case.metric, ours), times(ratio(case.metric, ours, stock)), MISSING])
             stock, ours = (self.results.figure("start_up_ms", part="harm", config=c) for c in ("stock", config))
             if stock and ours:
                 growth, most = ours.median - stock.median, cases.START_UP_TOLERANCE_MS
