@@ -111,8 +111,8 @@ std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
 }
 
 std::string describe_driver(const host::GpuStack& stack) {
-  if (stack.has_version.state == State::unknown) return "amdgpu of unknown version";
-  return stack.version.empty() ? "the kernel's own amdgpu" : "amdgpu DKMS " + stack.version;
+  if (!stack.version.empty()) return "amdgpu DKMS " + stack.version;
+  return stack.has_version.state == State::no ? "no amdgpu DKMS module" : "amdgpu of unknown version";
 }
 
 }  // namespace

@@ -71,6 +71,7 @@ class Page {
     add_host();
     add_gpus();
     add_nics();
+    add_staging();
     if (report_.pairs.size() > kMostRows && !style_.verbose) {
       add_matrix();
     } else if (!report_.pairs.empty()) {
@@ -177,7 +178,7 @@ class Page {
       const DriverAnswer* driver = survey_.driver(stack.family);
       const md::RouteRules& rules = md::rules_of(stack.family);
       paragraph(fmt::format("{:8}", rules.maker),
-                joined({rules.describe_driver(stack), driver != nullptr ? driver->version : "",
+                joined({rules.describe_driver(stack), driver != nullptr && !driver->version.empty() ? "runtime " + driver->version : "",
                         "peer memory " + describe(stack.peer_memory)}));
       add_devices("GPU     ", devices);
     }
@@ -199,13 +200,15 @@ class Page {
                         iommu ? fmt::format("IOMMU {}", name_of(nic.place.iommu)) : ""}));
     }
     add_devices("NIC     ", devices);
+  }
 
+  void add_staging() {
     std::vector<std::string> staged;
     for (const GpuEntry& gpu : survey_.gpus()) {
-      for (const Trial& trial : survey_.answers.trials) {
-        if (trial.gb_per_s <= 0 || &trial != survey_.trial(gpu, trial.nic, Route::staged)) continue;
-        staged.push_back(fmt::format("{:.3g} GB/s ({} over {})", trial.gb_per_s, gpu.device.pci_address,
-                                     trial.nic.empty() ? "skua_shm" : trial.nic));
+      for (const Trial* trial : survey_.staging_trials(gpu)) {
+        if (trial->gb_per_s <= 0) continue;
+        staged.push_back(fmt::format("{:.3g} GB/s ({} over {})", trial->gb_per_s, gpu.device.pci_address,
+                                     trial->nic.empty() ? "skua_shm" : trial->nic));
         if (!style_.verbose) break;
       }
     }

@@ -68,11 +68,11 @@ bool settle(const Survey& survey, const md::Pairing& pairing, const Trial* trial
 
   pair.confidence = trial->outcome == Outcome::verified ? Confidence::verified : Confidence::registered;
   const bool may_spill = verdict.route == Route::dmabuf && pairing.rules.dmabuf_needs_host_facts;
-  if (!may_spill || trial->placement_checked) {
-    std::erase_if(verdict.reasons, [&](const Reason& reason) {
-      return reason.kind != Reason::Kind::warning && reason != undecided(*trial);
-    });
-  } else if (pair.confidence == Confidence::verified) {
+  if (may_spill && pair.confidence == Confidence::registered) return true;  // which settles nothing
+  std::erase_if(verdict.reasons, [&](const Reason& reason) {
+    return reason.kind != Reason::Kind::warning && reason != undecided(*trial);
+  });
+  if (may_spill && !trial->placement_checked) {
     verdict.reasons.push_back(md::unknown(
         "placement-unknown", "the bytes arrived, but sysfs does not show whether the buffer stayed in VRAM",
         "run skua_info --probe where the GPU's folder in /sys is visible"));
@@ -135,9 +135,6 @@ void judge_gpus(const Survey& survey, std::vector<Reason>& problems) {
                                             md::rules_of(gpu.vendor).maker, driver->error),
                                 md::rules_of(gpu.vendor).runtime_fix)});
     }
-    if (const Trial* trial = survey.trial(gpu, "", Route::staged); trial != nullptr && !trial->detail.empty())
-      add(problems,
-          {judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial))});
     // With no pair to carry it, this is still worth knowing before buying a NIC.
     if (const auto unfit = md::judge_gpu(survey.pairing(gpu, nullptr));
         unfit && survey.ports.empty() && !gpu.hidden)
@@ -156,6 +153,18 @@ void judge_gpus(const Survey& survey, std::vector<Reason>& problems) {
   problems.push_back(md::cannot(
       "no-gpu", text,
       "none if the node has no GPU; containers: --gpus all, or --device /dev/kfd --device /dev/dri"));
+}
+
+// Staging is also measured where no pair takes it.
+void judge_other_staging(const Survey& survey, Report& report) {
+  for (const GpuEntry& gpu : survey.gpus()) {
+    for (const Trial* trial : survey.staging_trials(gpu)) {
+      if (trial->detail.empty()) continue;
+      const Reason reason = judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial));
+      const auto has_it = [&](const Pair& pair) { return std::ranges::count(pair.reasons, reason) != 0; };
+      if (std::ranges::none_of(report.pairs, has_it)) add(report.problems, {reason});
+    }
+  }
 }
 
 void judge_process(const Survey& survey, std::vector<Reason>& problems) {
@@ -227,6 +236,7 @@ Report judge(const Survey& survey) {
     if (gpu.hidden) continue;
     for (const NicPort& port : survey.ports) report.pairs.push_back(judge_pair(survey, gpu, port));
   }
+  judge_other_staging(survey, report);
   for (const NicPort& port : survey.ports) {
     const auto unusable = judge_port(survey, port);
     if (unusable && report.pairs.empty()) report.problems.push_back(*unusable);

@@ -54,6 +54,14 @@ const Trial* Survey::trial(const GpuEntry& gpu, const std::string& nic, Route ro
   return found == answers.trials.end() ? nullptr : &*found;
 }
 
+std::vector<const Trial*> Survey::staging_trials(const GpuEntry& gpu) const {
+  std::vector<const Trial*> found;
+  for (const Trial& trial : answers.trials) {
+    if (trial.vendor == gpu.vendor && trial.device == gpu.index && trial.route == Route::staged) found.push_back(&trial);
+  }
+  return found;
+}
+
 Survey survey_files(host::Root& root, const Settings& settings) {
   Survey survey;
   survey.settings = settings;

@@ -46,6 +46,7 @@ struct Survey {
 
   // The trial of a route, if there was one.
   const Trial* trial(const GpuEntry& gpu, const std::string& nic, Route route) const;
+  std::vector<const Trial*> staging_trials(const GpuEntry& gpu) const;
 };
 
 // Reads the host's files.

@@ -127,7 +127,10 @@ class ZeroCopyTrial {
 void try_zero_copy(Trial& trial, const md::Pairing& pairing, const NicPort& port, bool move_bytes,
                    const Announce& announce) {
   ZeroCopyTrial attempt(trial, pairing, port, announce);
-  if (const auto done = attempt.run(move_bytes); !done) {
+  auto done = attempt.run(move_bytes);
+  // The driver's counter covers other processes too, so it must grow twice.
+  if (attempt.outcome() == Outcome::left_vram) done = attempt.run(move_bytes);
+  if (!done) {
     trial.detail = done.error().message;
     trial.system_error = done.error().system_error;
   }
