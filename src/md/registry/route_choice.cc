@@ -21,8 +21,8 @@ Reason explain_host_refusal(const Binding& binding, const Error& error) {
   if (error.system_error == ENOMEM || error.system_error == EPERM) {
     if (auto reason = explain_memlock(binding.range.length())) return *reason;
   }
-  return {"host-registration-failed", "the NIC refused host memory: " + error.message,
-          "Use ordinary anonymous memory; the NIC cannot pin every mapping of a file or a device."};
+  return cannot("host-registration-failed", "the NIC refused host memory: " + error.message,
+                "Use ordinary anonymous memory; the NIC cannot pin every mapping of a file or a device.");
 }
 
 bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<bool()>& make_room) {

@@ -36,11 +36,11 @@ constexpr SystemCall kSystemCalls[] = {{"get_mempolicy", SYS_get_mempolicy, 0},
 #endif
 };
 
-void ask_drivers(Answers& answers, const Announce& announce) {
-  announce("loading skua's plugins");
-  answers.ucx = load_plugins();
+void ask_driver(Answers& answers, std::string_view name, const Announce& announce) {
+  load_plugins();
   for (const md::Vendor* vendor : md::vendors()) {
-    announce(fmt::format("asking the {} driver", md::rules_of(vendor->name).maker));
+    if (name != vendor->name) continue;
+    announce(fmt::format("asking the {} driver", md::rules_of(name).maker));
     const auto& runtime = md::runtime_of(*vendor);
     if (runtime) {
       const auto devices = (*runtime)->devices();
@@ -140,7 +140,14 @@ void measure_staging(Survey& survey, const std::vector<GpuEntry>& gpus, std::chr
 
 void inquire(Survey& survey, Depth depth, std::chrono::seconds limit) {
   Answers& answers = survey.answers;
-  dies(survey, limit, [&](const Announce& announce) { ask_drivers(answers, announce); });
+  dies(survey, limit, [&](const Announce& announce) {
+    announce("loading skua's plugins");
+    answers.ucx = load_plugins();
+  });
+  for (const host::GpuFamily* family : md::gpu_families()) {
+    if (!answers.ucx) break;
+    dies(survey, limit, [&](const Announce& announce) { ask_driver(answers, family->name, announce); });
+  }
   ask_system_calls(answers, limit);
   if (!survey.ports.empty()) {
     dies(survey, limit, [&](const Announce& announce) {

@@ -33,7 +33,8 @@ Json describe(const Survey& survey, const GpuEntry& gpu) {
   const DriverAnswer* driver = survey.driver(gpu.vendor);
   Json staged = Json::array();
   for (const Trial* trial : survey.staging_trials(gpu)) {
-    if (trial->gb_per_s > 0) staged.push_back({{"nic", or_null(trial->nic)}, {"bandwidth_gb_s", trial->gb_per_s}});
+    if (trial->gb_per_s > 0)
+      staged.push_back({{"nic", or_null(trial->nic)}, {"bandwidth_gb_s", trial->gb_per_s}});
   }
   return {{"address", gpu.device.pci_address},
           {"vendor", gpu.vendor},

@@ -178,7 +178,8 @@ class Page {
       const DriverAnswer* driver = survey_.driver(stack.family);
       const md::RouteRules& rules = md::rules_of(stack.family);
       paragraph(fmt::format("{:8}", rules.maker),
-                joined({rules.describe_driver(stack), driver != nullptr && !driver->version.empty() ? "runtime " + driver->version : "",
+                joined({rules.describe_driver(stack),
+                        driver != nullptr && !driver->version.empty() ? "runtime " + driver->version : "",
                         "peer memory " + describe(stack.peer_memory)}));
       add_devices("GPU     ", devices);
     }

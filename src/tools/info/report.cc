@@ -160,7 +160,8 @@ void judge_other_staging(const Survey& survey, Report& report) {
   for (const GpuEntry& gpu : survey.gpus()) {
     for (const Trial* trial : survey.staging_trials(gpu)) {
       if (trial->detail.empty()) continue;
-      const Reason reason = judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial));
+      const Reason reason =
+          judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial));
       const auto has_it = [&](const Pair& pair) { return std::ranges::count(pair.reasons, reason) != 0; };
       if (std::ranges::none_of(report.pairs, has_it)) add(report.problems, {reason});
     }

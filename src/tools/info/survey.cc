@@ -57,7 +57,8 @@ const Trial* Survey::trial(const GpuEntry& gpu, const std::string& nic, Route ro
 std::vector<const Trial*> Survey::staging_trials(const GpuEntry& gpu) const {
   std::vector<const Trial*> found;
   for (const Trial& trial : answers.trials) {
-    if (trial.vendor == gpu.vendor && trial.device == gpu.index && trial.route == Route::staged) found.push_back(&trial);
+    if (trial.vendor == gpu.vendor && trial.device == gpu.index && trial.route == Route::staged)
+      found.push_back(&trial);
   }
   return found;
 }

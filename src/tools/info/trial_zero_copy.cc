@@ -53,7 +53,7 @@ class ZeroCopyTrial {
 
   Result<> register_buffer(const GpuBuffer& buffer, Loopback& nic) {
     const md::Allocation& allocation = buffer.allocation();
-    step(Outcome::refused, "preparing GPU memory");
+    step(Outcome::refused, "exporting GPU memory");
     if (const auto unfit = md::judge_allocation(allocation))
       return fail(UCS_ERR_UNSUPPORTED, "{}", unfit->text);
     SKUA_TRY(allocation.runtime->prepare_for_rdma(allocation));

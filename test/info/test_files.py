@@ -1,0 +1,171 @@
+"""Damaged and hostile files, and snapshots."""
+
+import gzip
+import json
+import os
+import random
+import tarfile
+from pathlib import Path
+
+from tree import DOWNSTREAM, GPU, NIC, SERIAL, Case, config, report_of, skua_info
+
+HERE = Path(__file__).parent
+OFF = config(p2pdma=False, move_notify=False)
+
+
+class HostileFiles(Case):
+    def damages(self):
+        """Ways to spoil a file, by the words that name each."""
+        outside = self.folder() / "outside"
+        outside.write_text(OFF)
+
+        def sparse(file):
+            file.touch()
+            os.truncate(file, 1 << 40)
+
+        return [("empty", lambda file: file.touch()),
+                ("a FIFO", os.mkfifo),
+                ("a folder", lambda file: file.mkdir()),
+                ("a link loop", lambda file: file.symlink_to(file.name)),
+                ("a link out of the root", lambda file: file.symlink_to(os.path.relpath(outside, file.parent))),
+                ("a link to nothing", lambda file: file.symlink_to(outside)),
+                ("a link to nothing", lambda file: file.symlink_to("/dev/zero")),
+                ("not text", sparse),
+                ("not text", lambda file: file.write_bytes(random.Random(1).randbytes(9000))),
+                ("cut short", lambda file: file.write_bytes(gzip.compress(OFF.encode())[:-20]))]
+
+    def expect_skipped(self, report, path, words):
+        self.assertIn(words, {entry["path"]: entry["why"] for entry in report["skipped"]}.get(path, "not skipped"))
+
+    def test_a_spoilt_config_gives_way_to_the_next(self):
+        checksum = bytearray(gzip.compress(OFF.encode()))
+        checksum[-6] ^= 1
+        contents = [("damaged", checksum), ("not a kernel config", b"<html>404</html>\n"),
+                    ("not a kernel config", b"# Busybox version: 1.36\nCONFIG_HAVE_DOT_CONFIG=y\n"),
+                    ("cut short", OFF[:OFF.index("CONFIG_PCI")].encode()),
+                    ("cut short", OFF[:OFF.index("P2PDMA")].encode()),
+                    ("larger than 64 MiB", gzip.compress(b"#" * (1 << 20)) * 4000)]
+        for words, spoil in self.damages() + [(w, lambda file, d=d: file.write_bytes(d)) for w, d in contents]:
+            with self.subTest(words):
+                host = self.new_host()
+                host.kernel("6.16.3", p2pdma=True)
+                spoil(host.place("proc/config.gz"))
+                report = self.expect_kernel("yes", "yes", "/boot/config-6.16.3", host)
+                self.expect_skipped(report, "/proc/config.gz", words)
+
+    def test_spoilt_symbols_are_no_answer(self):
+        for words, spoil in self.damages() + [("not a whole list", lambda file: file.write_text("0 T a\n0 T pci_p2p")),
+                                              ("not a whole list", lambda file: file.write_text("Permission denied\n"))]:
+            with self.subTest(words):
+                host = self.new_host()
+                spoil(host.place("proc/kallsyms"))
+                self.expect_skipped(self.expect_kernel("unknown", "unknown", host=host), "/proc/kallsyms", words)
+
+    def test_no_spoilt_file_turns_the_route_off(self):
+        self.host.kernel("6.8.0", p2pdma=True)
+        self.host.amd_gpu("6.16.6")
+        self.host.nic("bnxt_re0", {0: ("fe80::1", 2)})
+        self.host.memlock("unlimited")
+        files = [file for file in self.host.root.rglob("*") if file.is_file()]
+        self.assertGreater(len(files), 30)
+        for file in files:
+            whole = file.read_bytes()
+            for spoil in [os.mkfifo, lambda file: file.write_bytes(b"\xff\xfb? \x9b2J\n")]:
+                file.unlink()
+                spoil(file)
+                routes = [pair["route"] for pair in report_of("--root", self.host.root)["pairs"]]
+                # Without its class or vendor, a device is not known to be a GPU.
+                lost = file.parent.name == GPU and file.name in ("class", "vendor")
+                self.assertEqual(routes, [] if lost else ["dmabuf"], file)
+            file.write_bytes(whole)
+
+    def test_an_unreadable_peer_memory_entry_is_tried(self):
+        self.host.good_amd()
+        self.host.kernel("6.16.3", move_notify=False)
+        os.mkfifo(self.host.place("sys/kernel/memory_peers/amdkfd/version"))
+        self.expect_route("peermem", "move-notify-off", "peer-memory-unknown")
+
+    def test_an_unreadable_file_is_named(self):
+        self.host.kernel("6.16.3", p2pdma=False)
+        (self.host.root / "boot/config-6.16.3").chmod(0)
+        drop = ["--bounding-set=-dac_override,-dac_read_search"] if os.geteuid() == 0 else []
+        text = skua_info(*drop, "skua_info", "--root", self.host.root, program="setpriv").stdout
+        self.assertIn("/boot/config-6.16.3: Permission denied", text)
+        self.assertIn("p2pdma unknown", text)
+
+    def test_nothing_outside_the_root_is_read(self):
+        outside = self.folder() / "config"
+        outside.write_text(config())
+        self.host.kernel(f"6.1/../../..{outside}")
+        for path in [outside, f"../../..{outside}"]:
+            self.expect_kernel("unknown", "unknown", UCX_SKUA_KERNEL_CONFIG=str(path))
+
+    def test_a_snapshot_cannot_steer_the_terminal(self):
+        self.host.answers(accidents=["\x1b[2J"])
+        text = skua_info("--root", self.host.root).stdout
+        self.assertIn("?[2J", text)
+
+
+class Snapshots(Case):
+    def test_names_and_addresses_are_replaced(self):
+        host, saved = self.host, self.folder() / "new/snapshot"
+        host.write("proc/sys/kernel/hostname", "falcon7.lab.example\n")
+        host.kernel("6.16.3-falcon7")
+        host.write("home/alice/k/config", config("6.16.3-falcon7") + 'CONFIG_DEFAULT_HOSTNAME="falcon7"\n')
+        host.write("proc/cpuinfo", "vendor_id\t: AuthenticAMD\ncpu family\t: 25\nSerial\t: 77aa77aa\n")
+        host.nvidia_gpu(path=f"{DOWNSTREAM[0]}/{GPU}")
+        host.nic("rocex0c42a1fffe9d3b7a", {0: ("fe80::e42:a1ff:fe9d:3b7a", 2), 2: ("2001:db8::77aa", 2),
+                                           3: ("::ffff:203.0.113.9", 2)}, f"{DOWNSTREAM[1]}/{NIC}")
+        host.acs(DOWNSTREAM[0], 0x1D)
+        host.answers(ucx={"plugins": [{"name": "rc", "path": "/home/alice/falcon7/libuct_skuarc.so.0"}]})
+        manifest = host.root / "skua-snapshot.json"
+        manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"settings": {"kernel_config": "/home/alice/k/config"}}))
+        before, after = report_of("--root", host.root, "--capture", saved), report_of("--root", saved)
+
+        everything = b""
+        for file in saved.rglob("*"):
+            everything += bytes(file.relative_to(saved))
+            if file.is_symlink():
+                everything += os.readlink(file).encode()
+                self.assertTrue(file.resolve().is_relative_to(saved), file)
+            elif file.is_file():
+                everything += file.read_bytes()
+        for secret in [b"falcon7", b"alice", b"3b7a", b"77aa", b"cb00:7109", b"buildbox", SERIAL]:
+            self.assertNotIn(secret, everything)
+        self.assertEqual((after["kernel"]["p2pdma"]["state"], after["nics"][0]["gid_index"]), ("yes", 3))
+        self.assertEqual(after["pairs"][0]["reasons"], before["pairs"][0]["reasons"])
+
+    def test_a_folder_in_use_is_left_alone(self):
+        saved = self.folder()
+        (saved / "thesis").write_text("mine")
+        done = skua_info("--root", self.host.root, "--capture", saved)
+        self.assertEqual((done.returncode, [file.name for file in saved.iterdir()]), (2, ["thesis"]))
+        self.assertIn("not empty", done.stderr)
+
+    def test_a_later_format_is_refused(self):
+        self.host.write("skua-snapshot.json", '{"format": 2}')
+        done = skua_info("--root", self.host.root)
+        self.assertEqual(done.returncode, 2)
+        self.assertIn("format 2", done.stderr)
+
+    def test_a_damaged_manifest_leaves_the_files(self):
+        self.host.good_amd()
+        for text in ["", "{", "[" * 100000, '{"format": 1, "answers": {"drivers": 7}}',
+                     '{"format": 1, "settings": {"routes": ["host"]}}']:
+            self.host.write("skua-snapshot.json", text)
+            report = self.judge()
+            self.assertEqual((report["pairs"][0]["route"], report["skipped"][0]["path"]), ("dmabuf", "/skua-snapshot.json"))
+
+    def test_format_1_opens_for_ever(self):
+        """Never replace the archive: users hold snapshots like it."""
+        saved = self.folder()
+        with tarfile.open(HERE / "snapshot-format-1.tar.gz") as archive:
+            archive.extractall(saved)
+        report = report_of("--root", saved)
+        self.assertEqual(report["kernel"]["p2pdma"], {"state": "yes", "source": "/etc/kernel-config"})
+        self.assertEqual([(p["gpu"], p["nic"], p["route"], p["confidence"]) for p in report["pairs"]],
+                         [("0000:a1:00.0", "rxe0:1", "dmabuf", "verified"), ("0000:a1:00.0", "rxe1:1", "none", "inferred"),
+                          ("0000:c1:00.0", "rxe0:1", "peermem", "verified"), ("0000:c1:00.0", "rxe1:1", "none", "inferred")])
+        self.assertEqual(report["skipped"], [{"path": "/proc/kallsyms", "why": "empty"}])
+        self.assertEqual((report["nics"][0]["gid_index"], report["ucx"]["version"]), (1, "1.22.0"))
+        self.assertGreater(report["gpus"][0]["staged"][0]["bandwidth_gb_s"], 0)
