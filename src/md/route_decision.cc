@@ -200,7 +200,7 @@ std::optional<Reason> judge_preferred_config(const host::Root& root, const std::
   if (path.empty() || source == sources.end() || source->outcome == host::Source::Outcome::read)
     return std::nullopt;
   return warning("kernel-config-unusable",
-                 fmt::format("UCX_SKUA_KERNEL_CONFIG={} is passed over: {}", path,
+                 fmt::format("UCX_SKUA_KERNEL_CONFIG={} is passed over: {}", source->path,
                              source->why.empty() ? "no such file" : source->why),
                  "point it at a copy of the running kernel's config, or unset UCX_SKUA_KERNEL_CONFIG");
 }

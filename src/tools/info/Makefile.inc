@@ -1,5 +1,8 @@
+EXTRA_DIST += docs/containers.md docs/snapshots.md docs/troubleshooting.md
+
 if HAVE_TOOLS
 bin_PROGRAMS += skua_info
+dist_man_MANS += docs/man/skua_info.1
 skua_info_LDFLAGS = $(AM_LDFLAGS) -Wl,-rpath,'$$ORIGIN/../lib/skua'
 skua_info_LDADD = libskuacore.la -lucp $(CORE_LIBS) $(ZLIB_LIBS) -ldl
 skua_info_SOURCES = \

@@ -8,8 +8,9 @@ RC_PARAMS=${RC_PARAMS:-seed=1 max_success=200} \
 
 export PYTHONPATH=$top/test/info PYTHONDONTWRITEBYTECODE=1
 limit=120
-check "model-written hosts" python3 -m unittest test_hosts
-check "hostile files and snapshots" python3 -m unittest test_files
+# UCX's memory hooks take most of a short run's time, and these cases move no data.
+check "model-written hosts" env UCX_MEM_EVENTS=n python3 -m unittest test_hosts
+check "hostile files and snapshots" env UCX_MEM_EVENTS=n python3 -m unittest test_files
 check "skua_info on this machine" with_build --sim cuda,rocm python3 -m unittest test_live.Commands test_live.UcxSide
 check "the manual has each reason code and option" python3 -m unittest test_live.Manual
 
