@@ -51,3 +51,11 @@ check_LTLIBRARIES += libskuatamper.la
 libskuatamper_la_SOURCES = test/perftest/tamper.cc
 libskuatamper_la_LDFLAGS = -module -avoid-version -rpath $(abs_builddir)
 libskuatamper_la_LIBADD = -ldl
+
+if HAVE_VERBS
+noinst_PROGRAMS += skua_messages
+STAGED_TOOLS += skua_messages
+skua_messages_LDADD = -luct -lucs
+skua_messages_SOURCES = bench/instructions/main.cc
+endif
+EXTRA_DIST += bench/count-instructions

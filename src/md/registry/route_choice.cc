@@ -1,5 +1,7 @@
 #include "md/registry/route_choice.h"
 
+#include <uct/api/uct.h>
+
 #include <cerrno>
 
 namespace skua::md {
@@ -11,10 +13,14 @@ Registered register_by(Route route, const Binding& binding, Nic& nic) {
   const Allocation& allocation = binding.access.allocation;
   const Range range = binding.range;
   if (route != Route::host) SKUA_TRY(allocation.runtime->prepare_for_rdma(allocation));
-  if (route != Route::dmabuf) return nic.register_pointer(range.begin, range.length(), binding.access.rights);
+  std::uint64_t rights = binding.access.rights;
+  // A writer may have to read behind its bytes, and UCP registers a rendezvous buffer for writes only.
+  if (route != Route::host && (rights & UCT_MD_MEM_ACCESS_REMOTE_PUT) != 0)
+    rights |= UCT_MD_MEM_ACCESS_REMOTE_GET;
+  if (route != Route::dmabuf) return nic.register_pointer(range.begin, range.length(), rights);
   const auto dmabuf = allocation.runtime->export_dmabuf(allocation, range.begin, range.length());
   SKUA_TRY(dmabuf);
-  return nic.register_dmabuf(**dmabuf, range.begin, range.length(), binding.access.rights);
+  return nic.register_dmabuf(**dmabuf, range.begin, range.length(), rights);
 }
 
 Reason explain_host_refusal(const Binding& binding, const Error& error) {

@@ -37,7 +37,6 @@ ucs_status_t status_of(ibv_wc_status status) {
     case IBV_WC_RNR_RETRY_EXC_ERR:
       return UCS_ERR_ENDPOINT_TIMEOUT;
     case IBV_WC_REM_ACCESS_ERR:
-    case IBV_WC_REM_OP_ERR:
     case IBV_WC_REM_INV_REQ_ERR:
       return UCS_ERR_CONNECTION_RESET;
     default:
@@ -65,6 +64,7 @@ void Connection::open(const Terms& peer) {
 
 void Connection::fail(const Error& error) {
   if (std::exchange(state_, State::ended) == State::ended) return;
+  if (error.status != UCS_ERR_CANCELED) fault_ = error.status;
   const Error named = interface_.port().between(peer_port_, error);
   is_outgoing() ? endpoint_->fail(named) : interface_.retire(*this, named);
 }
@@ -102,7 +102,7 @@ void Connection::close(ucs_status_t status) {
   state_ = State::ended;
   if (queues_ == nullptr) return;
   if (qp_ != nullptr) {
-    interface_.disconnect(*this, std::move(qp_), status);
+    interface_.disconnect(*this, std::move(qp_), fault_);
     reserve(room_ - kSendDepth);
   }
   while (!operations_.empty()) finish(operations_.pop(), status);
@@ -316,5 +316,7 @@ bool Connection::write(WireAddress local, WireAddress remote, std::size_t length
   post_with_read_behind(request, 0, {peer_.source_address, peer_.source_key}, then);
   return true;
 }
+
+void Connection::peer_complained(const Error& error) { interface_.fail_endpoints_to(peer_worker_, error); }
 
 }  // namespace skua::rc

@@ -36,8 +36,8 @@ struct Operation {
 class Connection final : public stage::Link {
  public:
   // `endpoint` is null where the peer has called.
-  Connection(Interface& interface, wire::Endpoint* endpoint, const PortAddress& peer)
-      : interface_(interface), endpoint_(endpoint), peer_port_(peer) {}
+  Connection(Interface& interface, wire::Endpoint* endpoint, const PortAddress& port, std::uint64_t worker)
+      : interface_(interface), endpoint_(endpoint), peer_port_(port), peer_worker_(worker) {}
 
   void attach(Queues& queues, QueuePair pair);
   void open(const Terms& peer);
@@ -49,6 +49,7 @@ class Connection final : public stage::Link {
   bool is_outgoing() const { return endpoint_ != nullptr; }
   bool has_ended() const { return state_ == State::ended; }
   const PortAddress& peer_port() const { return peer_port_; }
+  std::uint64_t peer_worker() const { return peer_worker_; }
   std::uint32_t number() const { return number_; }
   std::size_t max_inline() const { return max_inline_; }
 
@@ -107,6 +108,7 @@ class Connection final : public stage::Link {
             stage::Fragment& ticket) override;
   bool write(stage::WireAddress local, stage::WireAddress remote, std::size_t length, bool flush,
              stage::Fragment& ticket) override;
+  void peer_complained(const Error& error) override;
 
  private:
   enum class State : std::uint8_t { open, fence_due, connecting, ended };
@@ -175,7 +177,9 @@ class Connection final : public stage::Link {
   Interface& interface_;
   wire::Endpoint* const endpoint_;
   const PortAddress peer_port_;
+  const std::uint64_t peer_worker_;
   Terms peer_;
+  ucs_status_t fault_ = UCS_OK;
 };
 
 }  // namespace skua::rc

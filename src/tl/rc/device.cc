@@ -54,9 +54,11 @@ std::optional<Fault> fault_of(const ibv_async_event& event, const std::string& d
   const Error error = fail(UCS_ERR_IO_ERROR, "{} reports: {}", device, text);
   switch (event.event_type) {
     case IBV_EVENT_QP_FATAL:
+      return Fault{.error = error, .qp = event.element.qp->qp_num};
+    // The peer's doing, as when it uses a key that we have withdrawn.
     case IBV_EVENT_QP_REQ_ERR:
     case IBV_EVENT_QP_ACCESS_ERR:
-      return Fault{.error = error, .qp = event.element.qp->qp_num};
+      return Fault{.error = {UCS_ERR_CONNECTION_RESET, error.message}, .qp = event.element.qp->qp_num};
     case IBV_EVENT_CQ_ERR:
       return Fault{.error = error, .queue = event.element.cq};
     case IBV_EVENT_SRQ_ERR:

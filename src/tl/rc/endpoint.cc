@@ -34,18 +34,31 @@ ucs_status_t refuse_pieces(const char* operation, std::size_t limit) {
       fail(UCS_ERR_INVALID_PARAM, "skua_rc takes at most {} buffers in one {}", limit, operation));
 }
 
-// Whatever memory `iov` is in.
-Result<> copy_out(const uct_iov_t& iov, std::byte* to) {
-  const auto allocation = md::classify(iov.buffer);
-  if (!allocation) return copy_bytes(to, iov.buffer, length_of(iov)), Result<>();
-  return allocation->runtime->copy(*allocation, md::Direction::to_host, to,
-                                   reinterpret_cast<std::uintptr_t>(iov.buffer), length_of(iov));
+// Copies a message's piece to `place` unless the NIC reaches it, even where the settings leave out staging.
+Result<md::Access> reach_or_copy(md::Registry& registry, const uct_iov_t& iov, std::byte* place) {
+  if (iov.memh == UCT_MEM_HANDLE_NULL || (iov.count > 1 && iov.stride != iov.length)) {
+    return fail(UCS_ERR_INVALID_PARAM, "a zero-copy buffer must be contiguous, and have a memory handle");
+  }
+  const auto address = reinterpret_cast<std::uintptr_t>(iov.buffer);
+  auto access = registry.access(*static_cast<md::Registration*>(iov.memh), address, length_of(iov));
+  if (access ? access->direct : access.error().status != UCS_ERR_UNSUPPORTED) return access;
+
+  md::Access copied;
+  if (const auto allocation = md::classify(iov.buffer)) {
+    copied.route = Route::staged;
+    SKUA_TRY(allocation->runtime->copy(*allocation, md::Direction::to_host, place, address, length_of(iov)));
+  } else {
+    copy_bytes(place, iov.buffer, length_of(iov));
+  }
+  return copied;
 }
 
 }  // namespace
 
 Endpoint::Endpoint(Interface& interface, const PortAddress& port, const InterfaceAddress& peer)
-    : wire::Endpoint(interface), connection_(interface, this, port), peer_(peer) {}
+    : wire::Endpoint(interface, peer.worker),
+      connection_(interface, this, port, peer.worker),
+      address_(peer) {}
 
 uct_iface_ops_t Endpoint::data_path() { return ucx::endpoint_operations<Endpoint>(); }
 
@@ -53,7 +66,7 @@ Interface& Endpoint::interface() const { return *static_cast<Interface*>(iface);
 
 bool Endpoint::is_connected_to(const ucx::PeerAddress& peer) const {
   const auto address = interface().read_address(peer);
-  return address && address->port == connection_.peer_port() && address->interface == peer_;
+  return address && address->port == connection_.peer_port() && address->interface == address_;
 }
 
 inline ucs_status_t Endpoint::begin() {
@@ -61,7 +74,7 @@ inline ucs_status_t Endpoint::begin() {
   if (link_ != nullptr) [[likely]]
     return UCS_OK;
   link_ = &connection_;
-  interface().call(connection_, peer_);
+  interface().call(connection_, address_);
   return admit();
 }
 
@@ -159,20 +172,14 @@ ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned he
   for (const uct_iov_t& piece : std::span(iov, count)) {
     const std::size_t length = length_of(piece);
     if (length == 0) continue;
-    const auto access = access_to(piece);
-    const bool direct = access && access->direct;
-    // Messages are copied even where the settings leave puts and gets without a route.
-    const bool copyable = access || (access.error().status == UCS_ERR_UNSUPPORTED && piece.count == 1);
-    if (const Result<> ready = direct     ? Result<>()
-                               : copyable ? copy_out(piece, place)
-                                          : access.error();
-        !ready) {
+    const auto access = reach_or_copy(interface().registry(), piece, place);
+    if (!access) {
       connection_.give_back(*buffer);
-      return log::report(ready.error());
+      return log::report(access.error());
     }
-    routes[used] = access ? access->route : Route::staged;
-    pieces[used++] =
-        direct ? piece_of(piece.buffer, length, access->local_key) : piece_of(place, length, buffer->key);
+    routes[used] = access->route;
+    pieces[used++] = access->direct ? piece_of(piece.buffer, length, access->local_key)
+                                    : piece_of(place, length, buffer->key);
     place += length;
   }
   connection_.send_registered(

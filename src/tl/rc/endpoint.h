@@ -59,7 +59,7 @@ class Endpoint final : public wire::Endpoint {
   Interface& interface() const;
 
   Connection connection_;
-  const InterfaceAddress peer_;
+  const InterfaceAddress address_;  // the peer's
 };
 
 }  // namespace skua::rc

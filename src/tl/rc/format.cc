@@ -71,7 +71,7 @@ bool fits_its_kind(const Handshake& handshake) {
     case Handshake::Kind::refuse:
       return handshake.status < UCS_ERR_NO_RESOURCE && handshake.terms == Terms{};
     case Handshake::Kind::hang_up:
-      return handshake.status == UCS_OK && handshake.terms == Terms{};
+      return handshake.status != UCS_ERR_NO_RESOURCE && handshake.terms == Terms{};
   }
   return false;
 }
@@ -125,7 +125,7 @@ Result<> PortAddress::reaches(const PortAddress& peer) const {
 
 std::array<std::byte, InterfaceAddress::kSize> InterfaceAddress::encode() const {
   std::array<std::byte, kSize> bytes{};
-  Writer(bytes.data(), 'I').put(datagram_qp, id);
+  Writer(bytes.data(), 'I').put(datagram_qp, id, worker);
   return bytes;
 }
 
@@ -134,7 +134,7 @@ Result<InterfaceAddress> InterfaceAddress::decode(std::span<const std::byte> byt
   auto reader = Reader::open(bytes, 'I', kSize, kWhat);
   SKUA_TRY(reader);
   InterfaceAddress address;
-  reader->get(address.datagram_qp, address.id);
+  reader->get(address.datagram_qp, address.id, address.worker);
   if (address.datagram_qp == 0) return fail(UCS_ERR_UNREACHABLE, "the peer could not start skua_rc");
   // The highest number means multicast.
   if (address.datagram_qp == 1 || address.datagram_qp >= kMax24Bits) return damaged(kWhat);

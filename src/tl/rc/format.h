@@ -36,10 +36,11 @@ struct PortAddress {
 };
 
 struct InterfaceAddress {
-  static constexpr std::size_t kSize = 14;
+  static constexpr std::size_t kSize = 22;
 
   std::uint32_t datagram_qp = 0;  // 0 for an interface that cannot be called
   std::uint64_t id = 0;           // random, so a restarted process is another peer
+  std::uint64_t worker = 0;       // the same on all of a worker's ports
 
   bool operator==(const InterfaceAddress&) const = default;
   std::array<std::byte, kSize> encode() const;
@@ -65,13 +66,13 @@ struct Terms {
 };
 
 struct Handshake {
-  static constexpr std::size_t kSize = 92;
+  static constexpr std::size_t kSize = 100;
 
   // The caller sends `call` and `hang_up`. A `refuse` may also end a connection that was accepted.
   enum class Kind : std::uint8_t { call = 1, accept = 2, refuse = 3, hang_up = 4 };
 
   Kind kind = Kind::call;
-  ucs_status_t status = UCS_OK;  // of a refusal
+  ucs_status_t status = UCS_OK;  // of a refusal, or of a hang-up that the caller's own fault has caused
   std::uint64_t recipient = 0;   // an interface's id
   std::uint64_t connection = 0;  // chosen by the caller, at random
   PortAddress port = {};         // the sender's, as is the next

@@ -2,9 +2,9 @@
 #include "tl/rc/interface.h"
 
 #include <algorithm>
-#include <cstring>
 
 #include "base/log.h"
+#include "base/random.h"
 #include "tl/rc/endpoint.h"
 
 namespace skua::rc {
@@ -24,6 +24,11 @@ constexpr double kCopyCost = 5e-9;
 constexpr double kCompletionCost = 20e-9;
 constexpr double kFetchLatency = 350e-9;
 constexpr double kBlockingGpuCopy = 10e-6;
+
+std::uint64_t identity_of(uct_worker_h worker) {
+  static const std::uint64_t process = random_bits();
+  return process ^ reinterpret_cast<std::uintptr_t>(worker);
+}
 
 template <class Address>
 Result<Address> decode(const void* bytes, std::optional<std::size_t> length) {
@@ -65,7 +70,7 @@ Interface::~Interface() {
 }
 
 Result<> Interface::start() {
-  auto switchboard = Switchboard::open(port_);
+  auto switchboard = Switchboard::open(port_, identity_of(worker));
   SKUA_TRY(switchboard);
   SKUA_TRY(events().watch((*switchboard)->fd(), this));
   switchboard_ = std::move(*switchboard);

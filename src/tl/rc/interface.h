@@ -44,18 +44,13 @@ class Interface final : public wire::Interface {
 
   // For connections. One that cannot call has failed.
   void call(Connection& connection, const InterfaceAddress& peer);
-  void disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_t status);
+  void disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_t fault);
   void retire(Connection& incoming, const Error& error);
   void await_fence(Connection& connection) { unfenced_.push_back(&connection); }
   Recycler<Operation>& operations() { return operations_; }
 
  private:
   static constexpr int kBatch = 16;
-
-  struct Retired {
-    std::uint32_t qp;
-    ucs_status_t status;
-  };
 
   unsigned poll() override;
   bool prepare_to_sleep(unsigned events) override;
@@ -94,7 +89,7 @@ class Interface final : public wire::Interface {
   std::vector<Connection*> unfenced_;  // have accessed remote memory since the last fence
   std::vector<Connection*> owing_;     // a grant
   std::vector<News::Ending> endings_;
-  std::vector<Retired> retired_;
+  std::vector<std::uint32_t> retired_;
 
   // Completions that are out of the queue and not yet handled. One whose queue pair is gone has qp_num 0.
   std::array<ibv_wc, kBatch> batch_{};

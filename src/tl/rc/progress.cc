@@ -30,7 +30,7 @@ void Interface::call(Connection& connection, const InterfaceAddress& peer) {
 
 // Some drivers drop the completions of a queue pair with it, and with them the messages and buffers of the
 // shared receive queue. Others leave them, to be taken for those of the next that has its number.
-void Interface::disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_t status) {
+void Interface::disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_t fault) {
   const std::uint32_t number = connection.number();
   connections_.erase(number);
   std::erase(unfenced_, &connection);
@@ -38,7 +38,7 @@ void Interface::disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_
   std::erase_if(endings_, [&](const News::Ending& ending) { return ending.qp == number; });
   recent_qp_ = 0;
   recent_ = nullptr;
-  switchboard_->end(number, status, [&] {
+  switchboard_->end(number, fault, [&] {
     ibv_qp_attr stopped{};
     stopped.qp_state = IBV_QPS_ERR;
     ibv_modify_qp(qp.get(), &stopped, IBV_QP_STATE);
@@ -53,12 +53,14 @@ void Interface::disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_
   std::ranges::for_each(backlog_, orphan);
 }
 
-// A peer that has left or died is the business of our own endpoint to it, if we have one.
+// Our own endpoints find out by themselves that a peer has left or died. After any other fault they fail
+// too, since a rendezvous of ours may be waiting for the transfer that was lost.
 void Interface::retire(Connection& incoming, const Error& error) {
   const bool left = error.status == UCS_ERR_CANCELED || error.status == UCS_ERR_ENDPOINT_TIMEOUT ||
                     error.status == UCS_ERR_CONNECTION_RESET;
-  log::report(error, left ? log::Level::debug : log::Level::warn);
-  retired_.push_back({incoming.number(), error.status});
+  if (error.status != UCS_ERR_CANCELED) log::report(error, left ? log::Level::diag : log::Level::warn);
+  if (!left) fail_endpoints_to(incoming.peer_worker(), error);
+  retired_.push_back(incoming.number());
   has_chores_ = true;
 }
 
@@ -158,8 +160,8 @@ unsigned Interface::do_chores() {
     ending.qp == 0 ? fail_all(ending.error) : connections_.at(ending.qp)->fail(ending.error);
     ++count;
   }
-  for (const Retired& retired : std::exchange(retired_, {})) {
-    incoming_.extract(retired.qp).mapped()->close(retired.status);
+  for (const std::uint32_t qp : std::exchange(retired_, {})) {
+    incoming_.extract(qp).mapped()->close(UCS_ERR_CANCELED);
     ++count;
   }
   std::erase_if(owing_, [](Connection* connection) { return connection->grant(); });
@@ -173,7 +175,7 @@ unsigned Interface::read_news() {
   const Result<> usable = use(*news.queues);
   for (News::Arrival& arrival : news.arrivals) {
     auto& connection = incoming_[arrival.pair.terms.qp];
-    connection = std::make_unique<Connection>(*this, nullptr, arrival.port);
+    connection = std::make_unique<Connection>(*this, nullptr, arrival.port, arrival.worker);
     enlist(*connection, std::move(arrival.pair));
     connection->open(arrival.peer);
   }

@@ -30,15 +30,16 @@ bool lacks_read_slots(const Error& error, const ibv_qp& qp, const Terms& own) {
 
 }  // namespace
 
-Result<std::unique_ptr<Switchboard>> Switchboard::open(const Port& port) {
-  auto switchboard = std::make_unique<Switchboard>(port);
+Result<std::unique_ptr<Switchboard>> Switchboard::open(const Port& port, std::uint64_t worker) {
+  auto switchboard = std::make_unique<Switchboard>(port, worker);
   SKUA_TRY(switchboard->start());
   return switchboard;
 }
 
-Switchboard::Switchboard(const Port& port)
+Switchboard::Switchboard(const Port& port, std::uint64_t worker)
     : port_(port),
       timeout_(std::chrono::round<Clock::duration>(std::chrono::duration<double>(port.options().timeout))),
+      address_{.id = random_bits(), .worker = worker},
       datagrams_(port) {}
 
 Switchboard::~Switchboard() {
@@ -51,7 +52,7 @@ Result<> Switchboard::start() {
   timer_ = PrivateDescriptor(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
   if (!timer_) return system_failure("timerfd_create", errno);
   SKUA_TRY(datagrams_.open());
-  address_ = {datagrams_.number(), random_bits()};
+  address_.datagram_qp = datagrams_.number();
   port_.device().add_listener(*this);
   SKUA_TRY(on_datagram_.start(datagrams_.fd(), [this] { serve(); }));
   return on_timer_.start(timer_.get(), [this] {
@@ -109,7 +110,7 @@ Result<QueuePair> Switchboard::call(const PortAddress& port, const InterfaceAddr
   return pair;
 }
 
-void Switchboard::end(std::uint32_t qp, ucs_status_t status, const std::function<void()>& destroy) {
+void Switchboard::end(std::uint32_t qp, ucs_status_t fault, const std::function<void()>& destroy) {
   if (mark_.inherited()) return;
   const std::lock_guard lock(mutex_);
   destroy();
@@ -121,10 +122,10 @@ void Switchboard::end(std::uint32_t qp, ucs_status_t status, const std::function
   const Line& line = node.mapped();
   if (line.said.kind == Kind::call) {
     outgoing_.erase(line.said.connection);
-    say_last(line, Kind::hang_up, UCS_OK);
+    say_last(line, Kind::hang_up, fault);
   } else {
     incoming_.erase(line.said.connection);
-    if (status != UCS_ERR_CANCELED) say_last(line, Kind::refuse, status);
+    if (fault != UCS_OK) say_last(line, Kind::refuse, fault);
   }
   set_timer();
 }
@@ -169,7 +170,12 @@ void Switchboard::handle(const Handshake& handshake) {
   if (found == known.end()) return;
   const std::uint32_t qp = found->second;
   if (handshake.kind == Kind::accept) return take_acceptance(qp, handshake.terms);
-  if (handshake.kind == Kind::hang_up) return report(qp, fail(UCS_ERR_CANCELED, "the peer hung up"));
+  if (handshake.kind == Kind::hang_up) {
+    return report(qp, handshake.status == UCS_OK
+                          ? fail(UCS_ERR_CANCELED, "the peer hung up")
+                          : fail(handshake.status, "the peer gave it up ({}); its log has the cause",
+                                 ucs_status_string(handshake.status)));
+  }
   const bool ringing = ringing_.erase(qp) != 0;
   report(qp, fail(ringing ? UCS_ERR_UNREACHABLE : UCS_ERR_CONNECTION_RESET,
                   "the peer {} it ({}); its log has the cause", ringing ? "could not accept" : "ended",
@@ -209,7 +215,9 @@ Result<Terms> Switchboard::accept(const Handshake& call, const Destination& peer
     if (connected) break;
     if (!lacks_read_slots(connected.error(), *pair->qp, own)) return connected.error();
   }
-  return news_.arrivals.emplace_back(News::Arrival{std::move(*pair), call.port, call.terms}).pair.terms;
+  return news_.arrivals
+      .emplace_back(News::Arrival{std::move(*pair), call.port, call.interface.worker, call.terms})
+      .pair.terms;
 }
 
 void Switchboard::take_acceptance(std::uint32_t qp, const Terms& peer) {

@@ -22,6 +22,7 @@ struct News {
   struct Arrival {
     QueuePair pair;
     PortAddress port;
+    std::uint64_t worker;
     Terms peer;
   };
   struct Answer {
@@ -44,8 +45,8 @@ struct News {
 // that neither side's worker has to progress for them. The public methods are for the worker.
 class Switchboard final : FaultListener {
  public:
-  static Result<std::unique_ptr<Switchboard>> open(const Port& port);
-  explicit Switchboard(const Port& port);
+  static Result<std::unique_ptr<Switchboard>> open(const Port& port, std::uint64_t worker);
+  Switchboard(const Port& port, std::uint64_t worker);
   ~Switchboard();
 
   const InterfaceAddress& address() const { return address_; }
@@ -56,9 +57,9 @@ class Switchboard final : FaultListener {
   // An answer or an ending follows.
   Result<QueuePair> call(const PortAddress& port, const InterfaceAddress& interface);
 
-  // Tells the peer, unless it called us and `status` is UCS_ERR_CANCELED. Runs `destroy` while no other
-  // queue pair can take the number.
-  void end(std::uint32_t qp, ucs_status_t status, const std::function<void()>& destroy);
+  // Tells the peer, unless it called us and there is no `fault`. Runs `destroy` while no other queue pair
+  // can take the number.
+  void end(std::uint32_t qp, ucs_status_t fault, const std::function<void()>& destroy);
 
   // Readable while there is news.
   int fd() const { return bell_.get(); }
