@@ -35,10 +35,7 @@ constexpr Named kStrategies[] = {
     {"plain", {.max_word_bytes = 0, .max_row_bytes = 0}},
     {"no batch", {.max_word_bytes = 0, .max_row_bytes = 0, .batch_call = false}},
     {"events", {.flag = false}},
-    {"2 str", {.streams = 2}},
-    {"4 str", {.streams = 4}},
-    {"2 str ev", {.streams = 2, .flag = false}},
-    {"4 str ev", {.streams = 4, .flag = false}},
+    {"flags", {.least_event_bytes = SIZE_MAX}},
 };
 
 struct Shared {

@@ -4,10 +4,11 @@
 #include <array>
 #include <chrono>
 #include <cstring>
+#include <numeric>
 #include <optional>
 
 #include "md/cuda/stall_watch.h"
-#include "md/cuda/streams.h"
+#include "md/cuda/stream.h"
 
 namespace skua::md::cuda {
 namespace {
@@ -32,7 +33,7 @@ class Queue final : public CopyQueue {
         context_(context),
         direction_(direction),
         strategy_(strategy),
-        streams_(driver, context) {}
+        stream_(driver, context) {}
 
   Result<> open();
   Result<> submit(std::span<const Copy> batch) override;
@@ -54,8 +55,7 @@ class Queue final : public CopyQueue {
   Context context_;
   Direction direction_;
   Strategy strategy_;
-  Streams streams_;
-  CUstream stream_ = nullptr;  // of the batch that is being started
+  Stream stream_;
   StallWatch stalls_;
   std::optional<Clock::time_point> timed_since_;  // of the oldest unfinished batch
   std::optional<Error> broken_;
@@ -75,30 +75,29 @@ Result<> Queue::open() {
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
   if (direction_ == Direction::to_host) strategy_.max_word_bytes = strategy_.max_row_bytes = 0;
-  SKUA_TRY(
-      streams_.open(strategy_.streams, strategy_.flag, strategy_.max_row_bytes == 0 ? 0 : kRowBytesPerBatch));
-  if (!streams_.has_stream_writes()) strategy_.max_word_bytes = 0;
+  SKUA_TRY(stream_.open(strategy_.max_row_bytes == 0 ? 0 : kRowBytesPerBatch));
+  strategy_.flag = strategy_.flag && stream_.try_stream_write();
+  if (!strategy_.flag) strategy_.max_word_bytes = 0;
   return {};
 }
 
 Result<> Queue::submit(std::span<const Copy> batch) {
   if (broken_) return *broken_;
-  if (batch.size() > kMaxBatch || streams_.in_flight() == kMaxInFlight) {
+  if (batch.size() > kMaxBatch || stream_.in_flight() == kMaxInFlight) {
     return fail(UCS_ERR_EXCEEDS_LIMIT, "too many copies for one queue");
   }
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
-  stream_ = streams_.begin_batch();
   auto started = start(batch);
   if (!started && started.error().status == UCS_ERR_INVALID_PARAM && strategy_.max_word_bytes != 0) {
     // Which memory stream writes reach is not documented. Copying the same bytes twice does no harm.
     strategy_.max_word_bytes = 0;
-    driver_.cuStreamSynchronize(stream_);
+    stream_.wait();
     started = start(batch);
   }
   if (!started) {
     timed_since_.reset();
-    driver_.cuStreamSynchronize(stream_);
+    stream_.wait();
   }
   return started;
 }
@@ -114,12 +113,16 @@ Result<> Queue::start(std::span<const Copy> copies) {
     if (copy.length >= 2 && copy.length <= strategy_.max_row_bytes &&
         row_space_for(copy.length) <= row_space) {
       row_space -= row_space_for(copy.length);
-      if (start_rows(copy, streams_.scratch() + row_space)) continue;
+      if (start_rows(copy, stream_.scratch() + row_space)) continue;
     }
     add_plain(copy, batch);
   }
   SKUA_TRY(start_plain(batch));
-  return streams_.end_batch(std::span(batch.words).first(batch.word_count + 1));
+  const std::size_t bytes = std::reduce(batch.lengths.begin(), batch.lengths.begin() + batch.plain_count);
+  const bool streaming =
+      stream_.in_flight() != 0 && bytes >= strategy_.least_event_bytes && batch.word_count == 0;
+  if (streaming || !strategy_.flag) return stream_.end_with_event();
+  return stream_.end_with_flag(std::span(batch.words).first(batch.word_count + 1));
 }
 
 // Each stream write brings a fence of 0.75 us, so in a long batch only a single word beats the batch call.
@@ -141,7 +144,7 @@ bool Queue::wants_rows(std::span<const Copy> copies) {
   if (strategy_.always_rows || longest >= kRowsAreQuicker || stalls_.avoid_plain_copies()) return true;
   // The time of anything but small copies on an idle queue says nothing about stalls.
   if (count != copies.size()) return true;
-  if (streams_.in_flight() == 0) timed_since_ = Clock::now();
+  if (stream_.in_flight() == 0) timed_since_ = Clock::now();
   return false;
 }
 
@@ -186,35 +189,35 @@ bool Queue::start_two_rows(CUdeviceptr device, const std::byte* host, std::size_
   rows.dstDevice = device;
   rows.dstPitch = rows.WidthInBytes = width;
   rows.Height = 2;
-  return driver_.cuMemcpy2DAsync(&rows, stream_) == CUDA_SUCCESS;
+  return driver_.cuMemcpy2DAsync(&rows, stream_.handle()) == CUDA_SUCCESS;
 }
 
 Result<> Queue::start_plain(Batch& batch) {
   if (strategy_.batch_call && batch.plain_count > 1 &&
       driver_.copy_batch(batch.destinations.data(), batch.sources.data(), batch.lengths.data(),
-                         batch.plain_count, stream_) == CUDA_SUCCESS) {
+                         batch.plain_count, stream_.handle()) == CUDA_SUCCESS) {
     return {};
   }
   for (std::size_t i = 0; i < batch.plain_count; ++i) {
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, batch.destinations[i], batch.sources[i],
-                              batch.lengths[i], stream_));
+                              batch.lengths[i], stream_.handle()));
   }
   return {};
 }
 
 Result<std::uint64_t> Queue::finished() {
   if (broken_) return *broken_;
-  const std::uint64_t before = streams_.finished();
-  if (const auto polled = streams_.poll(); !polled) {
+  const std::uint64_t before = stream_.finished();
+  if (const auto polled = stream_.poll(); !polled) {
     broken_ = polled.error();
-    if (context_.alive(driver_)) streams_.wait_for_all();
+    if (context_.alive(driver_)) stream_.wait();
     return *broken_;
   }
-  if (timed_since_ && streams_.finished() != before) {
+  if (timed_since_ && stream_.finished() != before) {
     stalls_.plain_copy_took(Clock::now() - *timed_since_);
     timed_since_.reset();
   }
-  return streams_.finished();
+  return stream_.finished();
 }
 
 }  // namespace

@@ -17,8 +17,8 @@ struct Strategy {
   std::size_t max_row_copies = 4;                     // more of them in a batch are cheaper in one call
   bool always_rows = false;                           // and not only after a plain copy has stalled
   bool batch_call = true;                             // plain copies share one call
-  std::size_t streams = 1;                            // batches take turns on so many
-  bool flag = true;  // completion is a stream write to pinned memory, not an event
+  bool flag = true;  // a batch ends in a stream write to pinned memory, not in an event,
+  std::size_t least_event_bytes = std::size_t{64} << 10;  // unless it is this long and follows another
 };
 
 // With Direction::to_device, and neither words nor rows, the source may be GPU memory as well.

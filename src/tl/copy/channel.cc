@@ -8,7 +8,11 @@
 namespace skua::tl::copy {
 namespace {
 
-// From here on a copy keeps the engine busy for longer than the call that starts it.
+// Each batch costs the engine some 5 us beyond its bytes. So while it has this many to work on, copies
+// gather,
+constexpr std::uint64_t kEnoughInFlight = 2;
+// but only up to here: a batch finishes as a whole, and would hold up UCP's pipeline.
+constexpr std::size_t kBatchBytes = std::size_t{1} << 20;
 constexpr std::size_t kWorthItsOwnCall = std::size_t{64} << 10;
 
 }  // namespace
@@ -16,29 +20,39 @@ constexpr std::size_t kWorthItsOwnCall = std::size_t{64} << 10;
 void Channel::add(const md::Copy& copy, uct_completion_t* completion) {
   operations_.push_back({copy, completion, UINT64_MAX});
   ++waiting_;
-  if (submitted_ == finished_ || copy.length >= kWorthItsOwnCall) submit_waiting();
+  waiting_bytes_ += copy.length;
+  if (submitted_ == finished_ || waiting_bytes_ >= kWorthItsOwnCall) submit_waiting();
 }
 
 void Channel::add_flush(uct_completion_t* completion) { add({}, completion); }
 
 void Channel::submit_waiting() {
-  while (waiting_ != 0 && !broken() && submitted_ - finished_ < md::CopyQueue::kMaxInFlight) {
-    const auto first = operations_.end() - static_cast<std::ptrdiff_t>(waiting_);
-    const auto last = first + static_cast<std::ptrdiff_t>(std::min(waiting_, md::CopyQueue::kMaxBatch));
-    std::array<md::Copy, md::CopyQueue::kMaxBatch> batch;
-    std::size_t count = 0;
-    for (auto operation = first; operation != last; ++operation) {
-      if (operation->copy.length != 0) batch[count++] = operation->copy;
-    }
-    if (count != 0) {
-      if (const auto started = queue_->submit({batch.data(), count}); !started) {
-        failure_ = log::report(started.error());
-        return;
-      }
-      ++submitted_;
-    }
-    for (auto operation = first; operation != last; ++operation, --waiting_) operation->batches = submitted_;
+  while (waiting_ != 0 && !broken()) {
+    const bool full_batch = waiting_ >= md::CopyQueue::kMaxBatch || waiting_bytes_ >= kBatchBytes;
+    if (submitted_ - finished_ >= (full_batch ? md::CopyQueue::kMaxInFlight : kEnoughInFlight)) return;
+    submit_batch();
   }
+}
+
+void Channel::submit_batch() {
+  std::array<md::Copy, md::CopyQueue::kMaxBatch> batch;
+  std::size_t count = 0;
+  std::size_t bytes = 0;
+  const auto first = operations_.end() - static_cast<std::ptrdiff_t>(waiting_);
+  auto last = first;
+  for (; last != operations_.end() && count < batch.size() && bytes < kBatchBytes; ++last) {
+    if (last->copy.length != 0) batch[count++] = last->copy;
+    bytes += last->copy.length;
+  }
+  if (count != 0) {
+    if (const auto started = queue_->submit({batch.data(), count}); !started) {
+      failure_ = log::report(started.error());
+      return;
+    }
+    ++submitted_;
+  }
+  for (auto operation = first; operation != last; ++operation, --waiting_) operation->batches = submitted_;
+  waiting_bytes_ -= bytes;
 }
 
 void Channel::poll() {

@@ -4,7 +4,6 @@
 
 #include <deque>
 #include <memory>
-#include <vector>
 
 #include "md/runtime.h"
 
@@ -46,12 +45,14 @@ class Channel {
   };
 
   void submit_waiting();
+  void submit_batch();
   void poll();
 
   Key key_;
   std::unique_ptr<md::CopyQueue> queue_;
   std::deque<Operation> operations_;
   std::size_t waiting_ = 0;  // the last so many operations are not submitted yet
+  std::size_t waiting_bytes_ = 0;
   std::uint64_t submitted_ = 0;
   std::uint64_t finished_ = 0;
   ucs_status_t failure_ = UCS_OK;

@@ -17,7 +17,7 @@
 namespace skua::tl::copy {
 namespace {
 
-// Measured on an H100 behind PCIe 5. They serve for every GPU type, so that two unlike peers agree.
+// From measurements on H100 and H200 GPUs. They serve for every GPU type, so that two unlike peers agree.
 constexpr ucx::Costs kBlockingCosts{6e-6, 0, 0, 0, {0, 8e9}};
 constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3e-6, {0, 28e9}};
 constexpr ucx::Costs kHostCosts{0.1e-6, 0, 0, 0, {0, 8e9}};

@@ -210,17 +210,17 @@ TEST_P(Contract, QueuesMoveExactlyTheBytesOfEachCopy) {
 }
 
 TEST_P(Contract, AFullQueueKeepsEachBatchApart) {
-  constexpr std::size_t kLength = 1001;
-  constexpr std::size_t kBatches = 5 * md::CopyQueue::kMaxInFlight;
-  Buffer gpu(GetParam().plain, kBatches * kLength);
+  constexpr std::size_t kLengths[] = {13'001, 70'000, 1001};  // so that batches of each kind share each slot
+  constexpr std::size_t kBatches = 6 * md::CopyQueue::kMaxInFlight;
+  Buffer gpu(GetParam().plain, kBatches / 3 * (kLengths[0] + kLengths[1] + kLengths[2]));
   Buffer host(Memory::host, gpu.size());
   host.write_pattern(3);
   const auto pin = runtime->pin(allocation_of(gpu), host.data(), host.size());
   auto queue = runtime->create_queue(allocation_of(gpu), Direction::to_device);
   ASSERT_TRUE(succeeded(pin) && succeeded(queue));
-  for (std::size_t batch = 0; batch < kBatches; ++batch) {
-    const std::size_t at = batch * kLength;
-    const md::Copy copy{host.data() + at, (*pin)->gpu_address + at, number(gpu.data()) + at, kLength};
+  for (std::size_t batch = 0, at = 0; batch < kBatches; at += kLengths[batch++ % 3]) {
+    const md::Copy copy{host.data() + at, (*pin)->gpu_address + at, number(gpu.data()) + at,
+                        kLengths[batch % 3]};
     if (batch != 0 && batch % md::CopyQueue::kMaxInFlight == 0) {
       EXPECT_FALSE((*queue)->submit({&copy, 1}));
       ASSERT_TRUE(succeeded(md::wait_for(**queue, batch)));

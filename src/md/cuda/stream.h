@@ -13,55 +13,55 @@ namespace skua::md::cuda {
 // `width` is 4 or 8. The write is fenced against all that came before it in its stream.
 CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width);
 
-// The streams of one copy queue, and how far its batches have come. Batches that are in flight together take
-// turns on the streams, so that marking the end of one does not hold up the next. Only the destructor and
-// poll() make the context current themselves.
-class Streams {
+// The stream of one copy queue, and how far its batches have come. A batch ends in a flag or an event: the
+// flag is seen 1 us sooner, and the event holds up the next batch 2 us less. Only the destructor and poll()
+// may be called in any context.
+class Stream {
  public:
-  static constexpr std::size_t kMaxStreams = 4;
+  Stream(const Driver& driver, Context context) : driver_(driver), context_(context) {}
+  Stream(const Stream&) = delete;
+  Stream& operator=(const Stream&) = delete;
+  ~Stream();
 
-  Streams(const Driver& driver, Context context) : driver_(driver), context_(context) {}
-  Streams(const Streams&) = delete;
-  Streams& operator=(const Streams&) = delete;
-  ~Streams();
+  // Each batch gets `scratch_bytes`.
+  Result<> open(std::size_t scratch_bytes);
 
-  // Without `flags`, or without stream writes, batches end in events. Each batch gets `scratch_bytes`.
-  Result<> open(std::size_t count, bool flags, std::size_t scratch_bytes);
-  bool has_stream_writes() const { return flags_; }
+  // Stream writes are missing from old drivers and some virtual GPUs, and only a trial tells.
+  bool try_stream_write() const;
 
+  CUstream handle() const { return stream_; }
   std::size_t in_flight() const { return submitted_ - finished_; }
   std::uint64_t finished() const { return finished_; }
 
-  // The next batch's stream, and pinned memory that is its own until it has finished.
-  CUstream begin_batch();
+  // Pinned memory that is the next batch's own until it has finished.
   std::byte* scratch() const { return pinned_ + kFlagSpace + slot_of(submitted_) * scratch_bytes_; }
 
   // Issues the batch's stream writes, whose last element is left free for the flag.
-  Result<> end_batch(std::span<CUstreamBatchMemOpParams> writes);
+  Result<> end_with_flag(std::span<CUstreamBatchMemOpParams> writes);
+  Result<> end_with_event();
 
   Result<> poll();
-  void wait_for_all() const;
+  void wait() const { driver_.cuStreamSynchronize(stream_); }
 
  private:
   static constexpr std::size_t kFlagStride = 64;
   static constexpr std::size_t kFlagSpace = CopyQueue::kMaxInFlight * kFlagStride;
 
+  struct Slot {
+    CUevent event = nullptr;  // made when it is first needed
+    bool ends_in_event = false;
+  };
+
   static std::size_t slot_of(std::uint64_t batch) { return batch % CopyQueue::kMaxInFlight; }
   std::uint32_t* flag_of(std::uint64_t batch) const {
     return reinterpret_cast<std::uint32_t*>(pinned_ + slot_of(batch) * kFlagStride);
   }
-  Result<> poll_flags();
-  Result<> poll_events();
-  bool time_to_ask_driver();
+  Result<> check_for_failure();
 
   const Driver& driver_;
   Context context_;
-  std::array<CUstream, kMaxStreams> streams_{};
-  std::size_t stream_count_ = 0;
-  std::size_t turn_ = 0;
-  std::array<CUstream, CopyQueue::kMaxInFlight> stream_of_{};
-  std::array<CUevent, CopyQueue::kMaxInFlight> events_{};
-  bool flags_ = false;
+  CUstream stream_ = nullptr;
+  std::array<Slot, CopyQueue::kMaxInFlight> slots_{};
   std::byte* pinned_ = nullptr;  // the flags, then the scratch space
   std::size_t scratch_bytes_ = 0;
   std::uint64_t submitted_ = 0;

@@ -1,0 +1,97 @@
+#include "md/cuda/stream.h"
+
+#include <atomic>
+
+namespace skua::md::cuda {
+namespace {
+
+// A failed copy never writes its flag, so a flag that stands still makes us ask the driver.
+constexpr unsigned kPollsPerClockRead = 16;
+constexpr auto kQueryInterval = std::chrono::microseconds(200);
+
+CUresult unless_busy(CUresult state) { return state == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : state; }
+
+}  // namespace
+
+CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width) {
+  CUstreamBatchMemOpParams write{};
+  write.writeValue.operation = width == 8 ? CU_STREAM_MEM_OP_WRITE_VALUE_64 : CU_STREAM_MEM_OP_WRITE_VALUE_32;
+  write.writeValue.address = address;
+  write.writeValue.value64 = value;
+  return write;
+}
+
+Stream::~Stream() {
+  if (stream_ == nullptr || !context_.alive(driver_)) return;
+  const ContextScope scope(driver_, context_.handle);
+  wait();
+  driver_.cuStreamDestroy(stream_);
+  for (const Slot& slot : slots_) {
+    if (slot.event != nullptr) driver_.cuEventDestroy(slot.event);
+  }
+  if (pinned_ != nullptr) driver_.cuMemFreeHost(pinned_);
+}
+
+Result<> Stream::open(std::size_t scratch_bytes) {
+  int lowest = 0;
+  int highest = 0;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetStreamPriorityRange, &lowest, &highest));
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest));
+  void* pinned = nullptr;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemHostAlloc, &pinned,
+                            kFlagSpace + CopyQueue::kMaxInFlight * scratch_bytes, CU_MEMHOSTALLOC_DEVICEMAP));
+  pinned_ = static_cast<std::byte*>(pinned);
+  scratch_bytes_ = scratch_bytes;
+  return {};
+}
+
+bool Stream::try_stream_write() const {
+  auto beside_flag = stream_write(reinterpret_cast<CUdeviceptr>(pinned_ + kFlagStride / 2), 0, 8);
+  return driver_.cuStreamBatchMemOp != nullptr &&
+         driver_.cuStreamBatchMemOp(stream_, 1, &beside_flag, 0) == CUDA_SUCCESS;
+}
+
+Result<> Stream::end_with_flag(std::span<CUstreamBatchMemOpParams> writes) {
+  std::atomic_ref(*flag_of(submitted_)).store(0, std::memory_order_release);
+  writes.back() = stream_write(reinterpret_cast<CUdeviceptr>(flag_of(submitted_)), 1, 4);
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamBatchMemOp, stream_, writes.size(), writes.data(), 0));
+  slots_[slot_of(submitted_++)].ends_in_event = false;
+  return {};
+}
+
+Result<> Stream::end_with_event() {
+  Slot& slot = slots_[slot_of(submitted_)];
+  if (slot.event == nullptr)
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventCreate, &slot.event, CU_EVENT_DISABLE_TIMING));
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventRecord, slot.event, stream_));
+  slot.ends_in_event = true;
+  ++submitted_;
+  return {};
+}
+
+Result<> Stream::poll() {
+  for (; finished_ < submitted_; ++finished_, idle_polls_ = 0) {
+    const Slot& slot = slots_[slot_of(finished_)];
+    if (slot.ends_in_event) {
+      const CUresult state = driver_.cuEventQuery(slot.event);
+      if (state != CUDA_SUCCESS) return driver_.check("a copy (cuEventQuery)", unless_busy(state));
+    } else if (std::atomic_ref(*flag_of(finished_)).load(std::memory_order_acquire) == 0) {
+      return check_for_failure();
+    }
+  }
+  return {};
+}
+
+Result<> Stream::check_for_failure() {
+  if (++idle_polls_ % kPollsPerClockRead != 0) return {};
+  const auto now = std::chrono::steady_clock::now();
+  if (idle_polls_ == kPollsPerClockRead) next_query_ = now + kQueryInterval;
+  if (now < next_query_) return {};
+  next_query_ = now + kQueryInterval;
+  if (!context_.alive(driver_)) return fail(UCS_ERR_IO_ERROR, "the CUDA context went away during a copy");
+  const ContextScope scope(driver_, context_.handle);
+  SKUA_TRY(scope);
+  return driver_.check("a copy (cuStreamQuery)", unless_busy(driver_.cuStreamQuery(stream_)));
+}
+
+}  // namespace skua::md::cuda
