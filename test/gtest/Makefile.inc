@@ -1,5 +1,5 @@
 if HAVE_TESTS
-TEST_CPPFLAGS = $(AM_CPPFLAGS) -I$(srcdir)/test -iquote $(srcdir)/bench $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS) $(GTEST_CFLAGS)
+TEST_CPPFLAGS = $(AM_CPPFLAGS) -iquote $(srcdir)/test -iquote $(srcdir)/bench $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS) $(GTEST_CFLAGS)
 TEST_LINK_FLAGS = $(AM_LDFLAGS) -no-install
 TEST_LIBS = libskuacore.la $(CORE_LIBS) -lgtest_main $(GTEST_LIBS) -lrapidcheck -ldl
 # Unoptimised, tests compile in a third of the time.

@@ -11,7 +11,7 @@ SIMULATORS = \
 noinst_PROGRAMS += $(SIMULATORS)
 sim: $(SIMULATORS)
 
-test/sim/%.o: AM_CPPFLAGS += -I$(srcdir)/test $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS)
+test/sim/%.o: AM_CPPFLAGS += -iquote $(srcdir)/test $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS)
 test/sim/%.o: AM_CXXFLAGS += -fPIC
 test/sim/%.o: CXXFLAGS += -Og
 SIM_LINK = $(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -pthread -o $@ -Wl,-soname,$(@F) \
