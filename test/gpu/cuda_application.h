@@ -10,6 +10,9 @@ namespace skua::test {
 
 #define SKUA_APPLICATION_CALLS(X) \
   X(cuCtxSetCurrent)              \
+  X(cuDevicePrimaryCtxReset)      \
+  X(cuCtxDestroy)                 \
+  X(cuCtxCreate)                  \
   X(cuModuleLoadData)             \
   X(cuModuleGetFunction)          \
   X(cuLaunchKernel)
@@ -33,6 +36,14 @@ class CudaApplication : public md::cuda::Driver {
     CUcontext context = nullptr;
     require(cuCtxGetCurrent(&context));
     return context;
+  }
+
+  CUresult create_context(CUcontext* context) const {
+#if CUDA_VERSION >= 13000
+    return cuCtxCreate(context, nullptr, 0, 0);
+#else
+    return cuCtxCreate(context, 0, 0);
+#endif
   }
 
   bool runs_kernels() const { return cuLaunchKernel != nullptr; }

@@ -366,6 +366,34 @@ TEST_P(CudaContract, NothingWaitsForARunningKernel) {
   }
 }
 
+// Exits with 0 if copies work in one context after another, and queues may outlive theirs.
+[[noreturn]] void exit_after_ending_contexts(md::Runtime& runtime) {
+  const CudaApplication cuda;
+  for (int round = 0; round < 6; ++round) {
+    const bool primary = round % 3 != 0;
+    CUcontext context = nullptr;
+    cuda.require(primary ? cuda.cuDevicePrimaryCtxRetain(&context, 0) : cuda.create_context(&context));
+    cuda.require(cuda.cuCtxSetCurrent(context));
+    CUdeviceptr address = 0;
+    cuda.require(cuda.cuMemAlloc(&address, sizeof round));
+    const md::Allocation allocation = runtime.classify(reinterpret_cast<void*>(address)).value();
+    int back = -1;
+    const auto queue = runtime.create_queue(allocation, Direction::to_device);
+    const auto pin = runtime.pin(allocation, &back, sizeof back);
+    if (!queue || !pin || !runtime.copy(allocation, Direction::to_device, &round, address, sizeof round) ||
+        !runtime.copy(allocation, Direction::to_host, &back, address, sizeof back) || back != round) {
+      std::_Exit(round + 1);
+    }
+    cuda.require(primary ? cuda.cuDevicePrimaryCtxReset(0) : cuda.cuCtxDestroy(context));
+  }
+  std::_Exit(0);
+}
+
+TEST_P(CudaContract, SurvivesTheEndOfAContext) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");  // in a new process
+  EXPECT_EXIT(exit_after_ending_contexts(*runtime), testing::ExitedWithCode(0), "");
+}
+
 TEST(StallWatch, DetoursGrowWithEachStallAndShrinkAfterALongCalm) {
   using namespace std::chrono_literals;
   md::cuda::StallWatch watch;
