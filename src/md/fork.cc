@@ -5,17 +5,12 @@
 #include <mutex>
 
 namespace skua::md {
-namespace {
 
-unsigned generation = 0;  // changes only in a child, while it has one thread
+unsigned ProcessMark::current_generation = 0;
 
-}  // namespace
-
-ProcessMark::ProcessMark() : generation_(generation) {
+ProcessMark::ProcessMark() : generation_(current_generation) {
   static std::once_flag once;
-  std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { ++generation; }); });
+  std::call_once(once, [] { pthread_atfork(nullptr, nullptr, [] { ++current_generation; }); });
 }
-
-bool ProcessMark::inherited() const { return generation_ != generation; }
 
 }  // namespace skua::md

@@ -9,9 +9,11 @@ class ProcessMark {
   ProcessMark();
 
   // Whether the mark was made before a fork() of which this process is the child.
-  bool inherited() const;
+  bool inherited() const { return generation_ != current_generation; }
 
  private:
+  static unsigned current_generation;  // changes only in a child, while it has one thread
+
   unsigned generation_;
 };
 

@@ -12,7 +12,7 @@ ucs_status_t status_of_exception() noexcept;
 
 // Runs `body`. An exception becomes an error status, or zero where the result is a count or a truth.
 template <class Body>
-auto guarded(Body&& body) noexcept {
+[[gnu::always_inline]] inline auto guarded(Body&& body) noexcept {
   using Outcome = decltype(body());
   try {
     return body();

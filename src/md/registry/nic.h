@@ -16,7 +16,6 @@ class NicMemory {
 
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
-  bool relaxed_ordering = false;
 };
 
 // The registration calls of a wire that has direct access. `rights` are UCT_MD_MEM_ACCESS_* flags, and

@@ -50,10 +50,8 @@ bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<boo
   access.direct = true;
   access.local_key = binding.nic_memory->local_key;
   access.remote_key = binding.nic_memory->remote_key;
-  access.needs_flush =
-      binding.is_gpu() &&
-      (binding.nic_memory->relaxed_ordering ||
-       access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush);
+  access.needs_flush = binding.is_gpu() &&
+                       access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush;
   return true;
 }
 

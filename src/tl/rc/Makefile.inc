@@ -10,6 +10,7 @@ libuct_skuarc_la_SOURCES = \
 	src/tl/rc/endpoint.cc src/tl/rc/endpoint.h \
 	src/tl/rc/format.cc src/tl/rc/format.h \
 	src/tl/rc/interface.cc src/tl/rc/interface.h \
+	src/tl/rc/ip_routes.cc src/tl/rc/ip_routes.h \
 	src/tl/rc/plugin.cc \
 	src/tl/rc/port.cc src/tl/rc/port.h \
 	src/tl/rc/progress.cc \

@@ -23,6 +23,17 @@ ibv_send_wr remote_access(ibv_wr_opcode opcode, ibv_sge* local, WireAddress remo
   return request;
 }
 
+ibv_send_wr message(std::uint32_t what, std::span<ibv_sge> pieces) {
+  // To some devices a piece of no bytes is one of 2 GiB.
+  if (!pieces.empty() && pieces.front().length == 0) pieces = pieces.subspan(1);
+  ibv_send_wr request{};
+  request.opcode = IBV_WR_SEND_WITH_IMM;
+  request.imm_data = label::to_wire(what);
+  request.sg_list = pieces.data();
+  request.num_sge = static_cast<int>(pieces.size());
+  return request;
+}
+
 ibv_sge piece_of(WireAddress local, std::size_t length) {
   return {local.address, static_cast<std::uint32_t>(length), local.key};
 }
@@ -52,7 +63,6 @@ void Connection::attach(Queues& queues, QueuePair pair) {
   number_ = pair.terms.qp;
   max_inline_ = pair.max_inline;
   grant_size_ = pair.terms.credits / 2;
-  message_.opcode = IBV_WR_SEND_WITH_IMM;
 }
 
 void Connection::open(const Terms& peer) {
@@ -129,6 +139,19 @@ void Connection::expect(const Operation& then, int requests) {
   operations_.push(operation);
 }
 
+void Connection::submit(ibv_send_wr& first, unsigned flags, int count) {
+  first.send_flags = flags | std::exchange(fence_flag_, 0);
+  reserve(count);
+  ring_doorbell(first);
+}
+
+void Connection::post_quietly(ibv_send_wr& request, unsigned flags) {
+  if (unsignalled_ == kMostUnsignalled || queues_->room <= queues_->scarce)
+    return post_signalled(request, flags, {});
+  ++unsignalled_;
+  submit(request, flags, 1);
+}
+
 void Connection::post_signalled(ibv_send_wr& request, unsigned flags, const Operation& then) {
   expect(then, 1);
   submit(request, flags | IBV_SEND_SIGNALED, 1);
@@ -146,10 +169,15 @@ void Connection::post_with_read_behind(ibv_send_wr& write, unsigned flags, WireA
 }
 
 void Connection::send_registered(std::uint32_t what, std::span<ibv_sge> pieces, const Operation& then) {
-  // To some devices a piece of no bytes is one of 2 GiB.
-  if (!pieces.empty() && pieces.front().length == 0) pieces = pieces.subspan(1);
   --credits_;
-  post_signalled(message(what, pieces.data(), static_cast<int>(pieces.size())), 0, then);
+  ibv_send_wr request = message(what, pieces);
+  post_signalled(request, 0, then);
+}
+
+void Connection::send_inline(std::uint32_t what, ibv_sge piece) {
+  --credits_;
+  ibv_send_wr request = message(what, {&piece, 1});
+  post_quietly(request, IBV_SEND_INLINE);
 }
 
 void Connection::note_remote_access() {
@@ -244,7 +272,8 @@ bool Connection::settle_fence() {
 bool Connection::grant() {
   for (; taken_ >= grant_size_ && state_ != State::ended; taken_ -= grant_size_) {
     if (!has_room(1)) return false;
-    post_quietly(message(label::kGrant, nullptr, 0), 0);
+    ibv_send_wr request = message(label::kGrant, {});
+    post_quietly(request, 0);
   }
   return true;
 }
@@ -286,7 +315,7 @@ bool Connection::send(std::span<const std::byte> bytes) {
   if (bytes.size() <= max_inline_) {
     ibv_sge piece{reinterpret_cast<std::uintptr_t>(bytes.data()), static_cast<std::uint32_t>(bytes.size()),
                   0};
-    send_inline(label::kStaging, &piece, 1);
+    send_inline(label::kStaging, piece);
     return true;
   }
   SendBuffer* buffer = take_buffer();

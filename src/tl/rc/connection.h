@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 #include <span>
 
 #include "base/queue.h"
@@ -67,11 +68,25 @@ class Connection final : public stage::Link {
     --buffers_;
   }
 
-  // `pieces` hold no more than max_inline().
-  void send_inline(std::uint32_t what, ibv_sge* pieces, int count) {
-    --credits_;
-    post_quietly(message(what, pieces, count), IBV_SEND_INLINE);
+  // The path of most short messages: nothing is due with this one, neither a signal nor a fence.
+  bool is_clear_for(std::size_t length) const {
+    return state_ == State::open && length <= max_inline_ && credits_ > 0 && room_ > 0 &&
+           unsignalled_ < kMostUnsignalled && fence_flag_ == 0 && queues_->room > queues_->scarce;
   }
+  void send_clear(std::uint32_t what, std::uint64_t header, const void* payload, unsigned length) {
+    --credits_;
+    ++unsignalled_;
+    reserve(1);
+    ShortMessage& message = queues_->short_message;
+    message.request.imm_data = label::to_wire(what);
+    message.piece.length = sizeof header + length;
+    message.header = header;
+    if (length != 0) std::memcpy(message.payload, payload, length);
+    ring_doorbell(message.request);
+  }
+
+  // `piece` holds no more than max_inline().
+  void send_inline(std::uint32_t what, ibv_sge piece);
   void send_registered(std::uint32_t what, std::span<ibv_sge> pieces, const Operation& then);
 
   // These three need room for two. With `flush`, a read of the same memory follows the write.
@@ -113,27 +128,10 @@ class Connection final : public stage::Link {
  private:
   enum class State : std::uint8_t { open, fence_due, connecting, ended };
 
-  static constexpr int kSignalEvery = kSendDepth / 2;
+  static constexpr int kMostUnsignalled = kSendDepth / 2 - 1;
 
-  ibv_send_wr& message(std::uint32_t what, ibv_sge* pieces, int count) {
-    message_.imm_data = label::to_wire(what);
-    message_.sg_list = pieces;
-    message_.num_sge = count;
-    return message_;
-  }
-
-  void post_quietly(ibv_send_wr& request, unsigned flags) {
-    if (unsignalled_ + 1 >= kSignalEvery || queues_->room < queues_->scarce) [[unlikely]]
-      return post_signalled(request, flags, {});
-    ++unsignalled_;
-    submit(request, flags, 1);
-  }
-
-  void submit(ibv_send_wr& first, unsigned flags, int count) {
-    first.send_flags = flags | std::exchange(fence_flag_, 0);
-    reserve(count);
-    ibv_send_wr* refused;
-    if (const int error = ibv_post_send(qp_.get(), &first, &refused); error != 0) [[unlikely]]
+  void ring_doorbell(ibv_send_wr& first) {
+    if (const int error = ibv_post_send(qp_.get(), &first, &refused_); error != 0) [[unlikely]]
       fail_to_post(error);
   }
 
@@ -142,6 +140,8 @@ class Connection final : public stage::Link {
     queues_->room -= requests;
   }
 
+  void submit(ibv_send_wr& first, unsigned flags, int count);
+  void post_quietly(ibv_send_wr& request, unsigned flags);
   void post_signalled(ibv_send_wr& request, unsigned flags, const Operation& then);
   void post_with_read_behind(ibv_send_wr& write, unsigned flags, stage::WireAddress remote,
                              const Operation& then);
@@ -162,7 +162,7 @@ class Connection final : public stage::Link {
   std::uint32_t max_inline_ = 0;
   Queues* queues_ = nullptr;
   Owned<ibv_qp> qp_;
-  ibv_send_wr message_{};
+  ibv_send_wr* refused_ = nullptr;  // verbs wants a place for it
 
   std::uint32_t number_ = 0;
   int taken_ = 0;  // messages since our last grant

@@ -50,6 +50,7 @@ Result<> Datagrams::open() {
 Result<> Datagrams::start() {
   ibv_qp_attr attributes{};
   attributes.port_num = port_.number();
+  attributes.pkey_index = port_.partition_index();
   attributes.qkey = kQueueKey;
   const auto move_to = [&](ibv_qp_state state, int fields) {
     attributes.qp_state = state;

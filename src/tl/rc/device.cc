@@ -159,7 +159,6 @@ Result<std::unique_ptr<md::NicMemory>> Device::wrap(ibv_mr* region, const char* 
   auto memory = std::make_unique<Region>();
   memory->local_key = region->lkey;
   memory->remote_key = region->rkey;
-  memory->relaxed_ordering = relaxed_ordering_;
   memory->owner = std::move(owner);
   return std::unique_ptr<md::NicMemory>(std::move(memory));
 }

@@ -25,6 +25,16 @@ void copy_bytes(void* to, const void* from, std::size_t length) {
   if (length != 0) std::memcpy(to, from, length);
 }
 
+// A uct_pack_callback_t for a std::span<const uct_iov_t>.
+std::size_t gather(void* to, void* pieces) {
+  std::size_t length = 0;
+  for (const uct_iov_t& piece : *static_cast<std::span<const uct_iov_t>*>(pieces)) {
+    copy_bytes(static_cast<std::byte*>(to) + length, piece.buffer, length_of(piece));
+    length += length_of(piece);
+  }
+  return length;
+}
+
 ucs_status_t refuse_length(const char* operation, std::size_t length, std::size_t limit) {
   return log::report(wire::too_long(operation, length, limit));
 }
@@ -89,51 +99,38 @@ SendBuffer* Endpoint::buffer_for(int requests) {
   return connection_.has_room(requests) ? connection_.take_buffer() : nullptr;
 }
 
-ucs_status_t Endpoint::am_short(std::uint8_t id, std::uint64_t header, const void* payload, unsigned length) {
-  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+[[gnu::always_inline]] inline ucs_status_t Endpoint::am_short(std::uint8_t id, std::uint64_t header,
+                                                              const void* payload, unsigned length) {
   const std::size_t total = sizeof header + length;
-  if (total > connection_.max_inline()) [[unlikely]] {
-    const iovec pieces[] = {{&header, sizeof header}, {const_cast<void*>(payload), length}};
-    return send_copy(id, pieces);
+  if (id >= UCT_AM_ID_MAX || !admits_at_once() || !connection_.is_clear_for(total)) [[unlikely]] {
+    return am_short_slowly(id, header, payload, length);
   }
-  ibv_sge pieces[] = {piece_of(&header, sizeof header), piece_of(payload, length)};
-  connection_.send_inline(id, pieces, length != 0 ? 2 : 1);
   interface().counters().add(Counter::host_bytes, total);
+  connection_.send_clear(id, header, payload, length);
   return UCS_OK;
+}
+
+ucs_status_t Endpoint::am_short_slowly(std::uint8_t id, std::uint64_t header, const void* payload,
+                                       unsigned length) {
+  const uct_iov_t pieces[] = {{&header, sizeof header, nullptr, 0, 1},
+                              {const_cast<void*>(payload), length, nullptr, 0, 1}};
+  return am_short_iov(id, pieces, std::size(pieces));
 }
 
 ucs_status_t Endpoint::am_short_iov(std::uint8_t id, const uct_iov_t* iov, std::size_t count) {
-  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  std::span pieces(iov, count);
   std::size_t total = 0;
-  for (const uct_iov_t& piece : std::span(iov, count)) total += length_of(piece);
+  for (const uct_iov_t& piece : pieces) total += length_of(piece);
   if (total > kMaxShort) return refuse_length("short message", total, kMaxShort);
-  std::array<std::byte, kMaxShort> bytes;
-  std::byte* next = bytes.data();
-  for (const uct_iov_t& piece : std::span(iov, count)) {
-    copy_bytes(std::exchange(next, next + length_of(piece)), piece.buffer, length_of(piece));
+  if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
+  if (total > connection_.max_inline()) {
+    const ssize_t packed = am_bcopy(id, gather, &pieces, 0);
+    return packed < 0 ? static_cast<ucs_status_t>(packed) : UCS_OK;
   }
-  if (total > connection_.max_inline()) return send_copy(id, {{{bytes.data(), total}}});
-  ibv_sge whole = piece_of(bytes.data(), total);
-  connection_.send_inline(id, &whole, total != 0 ? 1 : 0);
+  std::array<std::byte, kMaxShort> bytes;
+  connection_.send_inline(id, piece_of(bytes.data(), gather(bytes.data(), &pieces)));
   interface().counters().add(Counter::host_bytes, total);
   return UCS_OK;
-}
-
-// For a short message that the device cannot take inline.
-ucs_status_t Endpoint::send_copy(std::uint8_t id, std::span<const iovec> pieces) {
-  std::size_t total = 0;
-  for (const iovec& piece : pieces) total += piece.iov_len;
-  if (total > kMaxShort) return refuse_length("short message", total, kMaxShort);
-  const auto pack = [](void* to, void* argument) {
-    std::size_t length = 0;
-    for (const iovec& piece : *static_cast<std::span<const iovec>*>(argument)) {
-      copy_bytes(static_cast<std::byte*>(to) + length, piece.iov_base, piece.iov_len);
-      length += piece.iov_len;
-    }
-    return length;
-  };
-  const ssize_t packed = am_bcopy(id, pack, &pieces, 0);
-  return packed < 0 ? static_cast<ucs_status_t>(packed) : UCS_OK;
 }
 
 ssize_t Endpoint::am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argument, unsigned /*flags*/) {
@@ -142,8 +139,8 @@ ssize_t Endpoint::am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argu
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
   const std::size_t length = pack(buffer->data, argument);
   ibv_sge piece = buffer->piece(length);
-  if (length != 0 && length <= connection_.max_inline()) {
-    connection_.send_inline(id, &piece, 1);
+  if (length <= connection_.max_inline()) {
+    connection_.send_inline(id, piece);
     connection_.give_back(*buffer);
   } else {
     connection_.send_registered(id, {&piece, 1}, {.buffer = buffer});

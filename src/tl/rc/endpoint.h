@@ -50,7 +50,8 @@ class Endpoint final : public wire::Endpoint {
 
   ucs_status_t begin();
   ucs_status_t begin_message(std::uint8_t id);
-  ucs_status_t send_copy(std::uint8_t id, std::span<const iovec> pieces);
+  [[gnu::noinline]] ucs_status_t am_short_slowly(std::uint8_t id, std::uint64_t header, const void* payload,
+                                                 unsigned length);
   SendBuffer* buffer_for(int requests);
   ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
                         md::RemoteKey key, uct_completion_t* completion);

@@ -88,6 +88,7 @@ std::array<std::byte, PortAddress::kSize> PortAddress::encode() const {
   Writer writer(bytes.data(), 'P');
   writer.put(static_cast<std::uint8_t>(network), lid);
   writer.append(std::as_bytes(std::span(gid)));
+  writer.put(partition);
   return bytes;
 }
 
@@ -99,6 +100,7 @@ Result<PortAddress> PortAddress::decode(std::span<const std::byte> bytes) {
   std::uint8_t network = 0;
   reader->get(network, address.lid);
   for (std::uint8_t& byte : address.gid) reader->get(byte);
+  reader->get(address.partition);
   address.network = static_cast<Network>(network);
   if (address.network < Network::infiniband || address.network > Network::roce_v2) return damaged(kWhat);
   return address;
@@ -118,6 +120,11 @@ Result<> PortAddress::reaches(const PortAddress& peer) const {
   } else if (network == Network::infiniband &&
              !std::equal(gid.begin(), gid.begin() + kSubnetPrefixBytes, peer.gid.begin())) {
     obstacle = "subnets";
+  } else if ((partition | kFullMember) != (peer.partition | kFullMember) ||
+             ((partition | peer.partition) & kFullMember) == 0) {
+    return fail(UCS_ERR_UNREACHABLE,
+                "partition keys {:#x} and {:#x} do not admit each other; set UCX_SKUA_RC_PKEY", partition,
+                peer.partition);
   }
   if (obstacle == nullptr) return {};
   return fail(UCS_ERR_UNREACHABLE, "{} and {} are on different {}", describe(), peer.describe(), obstacle);

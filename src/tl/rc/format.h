@@ -15,14 +15,17 @@
 // What skua_rc puts on the wire and into UCX's addresses. docs/rc.md has the layouts.
 namespace skua::rc {
 
+inline constexpr std::uint16_t kFullMember = 0x8000;
+
 enum class Network : std::uint8_t { infiniband = 1, roce_v1 = 2, roce_v2 = 3 };
 
 struct PortAddress {
-  static constexpr std::size_t kSize = 21;
+  static constexpr std::size_t kSize = 23;
 
   Network network = Network::infiniband;
   std::uint16_t lid = 0;
   host::GidAddress gid{};
+  std::uint16_t partition = 0xffff;  // its key, with kFullMember
 
   bool operator==(const PortAddress&) const = default;
   std::array<std::byte, kSize> encode() const;
@@ -66,7 +69,7 @@ struct Terms {
 };
 
 struct Handshake {
-  static constexpr std::size_t kSize = 100;
+  static constexpr std::size_t kSize = 102;
 
   // The caller sends `call` and `hang_up`. A `refuse` may also end a connection that was accepted.
   enum class Kind : std::uint8_t { call = 1, accept = 2, refuse = 3, hang_up = 4 };

@@ -61,6 +61,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
     : wire::Interface(arguments, Endpoint::data_path(), std::move(events),
                       {.open = [this] { return open_pool(); }}),
       port_(port),
+      ip_routes_(port.network_interface()),
       stands_back_(stands_back),
       max_transfer_(std::min(kMaxTransfer, port.max_message())) {}
 
@@ -70,7 +71,7 @@ Interface::~Interface() {
 }
 
 Result<> Interface::start() {
-  auto switchboard = Switchboard::open(port_, identity_of(worker));
+  auto switchboard = Switchboard::open(port_, identity_of(worker), has_chores_);
   SKUA_TRY(switchboard);
   SKUA_TRY(events().watch((*switchboard)->fd(), this));
   switchboard_ = std::move(*switchboard);
@@ -165,8 +166,11 @@ Result<Interface::Peer> Interface::read_address(const ucx::PeerAddress& peer) co
 }
 
 Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
-  SKUA_TRY(read_address(peer));
-  return {};
+  const auto address = read_address(peer);
+  SKUA_TRY(address);
+  if (address->port.gid == port_.address().gid || !ip_routes_.rule_out(address->port.gid)) return {};
+  return fail(UCS_ERR_UNREACHABLE, "no IP route leads from {} to {}", port_.address().describe(),
+              address->port.describe());
 }
 
 Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress& peer) {

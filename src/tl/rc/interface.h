@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,6 +9,7 @@
 #include <vector>
 
 #include "tl/rc/connection.h"
+#include "tl/rc/ip_routes.h"
 #include "tl/rc/switchboard.h"
 #include "tl/wire/interface.h"
 
@@ -61,10 +63,15 @@ class Interface final : public wire::Interface {
   void enlist(Connection& connection, QueuePair pair);
   Connection* find(std::uint32_t qp);
   Connection* find_slowly(std::uint32_t qp);
+  unsigned poll_completions();
+  [[gnu::noinline]] unsigned poll_after_chores();
+  [[gnu::noinline]] unsigned handle_batch(int count);
+  [[gnu::noinline]] void fail_to_poll();
   void handle(const ibv_wc& completion);
   void handle_rare(const ibv_wc& completion, Connection* connection);
   void count_message(Connection& connection);
-  void refill();
+  [[gnu::noinline]] void grant(Connection& connection);
+  [[gnu::noinline]] void refill();
   unsigned do_chores();
   unsigned read_news();
   void collect_completions();
@@ -74,10 +81,11 @@ class Interface final : public wire::Interface {
   ibv_cq* completions_ = nullptr;
   std::uint32_t recent_qp_ = 0;
   Connection* recent_ = nullptr;
-  bool has_chores_ = false;
+  std::atomic<bool> has_chores_ = true;  // the switchboard sets it too; always set while there are no queues
   md::ProcessMark mark_;
 
   const Port port_;
+  mutable IpRoutes ip_routes_;
   const bool stands_back_;
   const std::size_t max_transfer_;
   std::optional<PinnedMemory> pool_memory_;

@@ -1,5 +1,6 @@
 #include <atomic>
 
+#include "base/log.h"
 #include "base/ucx/plugin.h"
 #include "tl/rc/interface.h"
 #include "tl/wire/domain.h"
@@ -57,6 +58,9 @@ Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const 
   for (std::size_t i = 0; i < devices.size(); ++i) {
     if (name != domain_name(i)) continue;
     auto device = Device::open(devices[i], *options);
+    if (!device && wire::is_chosen(kName) && log::first_time(device.error().message)) {
+      log::warn("skua_rc {}", device.error().message);
+    }
     SKUA_TRY(device);
     return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings, *options, std::move(*device)));
   }

@@ -1,5 +1,7 @@
 #include "tl/rc/port.h"
 
+#include <endian.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstring>
@@ -42,6 +44,7 @@ std::vector<std::string> Port::usable_names(Device& device) {
   for (unsigned number = 1; number <= device.limits().phys_port_cnt; ++number) {
     Port port(device, number);
     port.options_.gid_index = UCS_ULUNITS_AUTO;
+    port.options_.partition = UCS_HEXUNITS_AUTO;
     if (const Result<> usable = port.query(); usable) {
       names.push_back(port.name());
     } else {
@@ -71,7 +74,30 @@ Result<> Port::query() {
   if (attributes_.state != IBV_PORT_ACTIVE) {
     return fail(UCS_ERR_NO_DEVICE, "its state is {}", ibv_port_state_str(attributes_.state));
   }
+  SKUA_TRY(choose_partition());
   return choose_address();
+}
+
+// On a shared fabric the first key may be the default partition's, whose limited members cannot talk.
+Result<> Port::choose_partition() {
+  const bool any = options_.partition == UCS_HEXUNITS_AUTO;
+  std::string valid = "auto";
+  address_.partition = 0;
+  for (std::uint16_t index = 0; index < attributes_.pkey_tbl_len && address_.partition < kFullMember;
+       ++index) {
+    __be16 entry = 0;
+    SKUA_TRY(checked(ibv_query_pkey(device_->context(), number_, index, &entry), "ibv_query_pkey"));
+    const std::uint16_t key = be16toh(entry);
+    if ((key & ~kFullMember) == 0) continue;
+    valid += fmt::format(", {:#x}", key);
+    const bool wanted = any || (options_.partition | kFullMember) == (unsigned{key} | kFullMember);
+    if (!wanted || (address_.partition != 0 && key < kFullMember)) continue;
+    address_.partition = key;
+    partition_index_ = index;
+  }
+  if (address_.partition != 0) return {};
+  if (any) return fail(UCS_ERR_NO_DEVICE, "it is in no partition");
+  return fail(UCS_ERR_INVALID_PARAM, "UCX_SKUA_RC_PKEY names no partition; give one of {}", valid);
 }
 
 Result<std::vector<host::Gid>> Port::read_gids() const {
@@ -101,6 +127,10 @@ Result<> Port::choose_address() {
   address_.gid = gid->address;
   if (attributes_.link_layer == IBV_LINK_LAYER_ETHERNET) {
     address_.network = gid->roce_v2 ? Network::roce_v2 : Network::roce_v1;
+    ibv_gid_entry entry{};
+    if (gid->roce_v2 && ibv_query_gid_ex(device_->context(), number_, gid->index, &entry, 0) == 0) {
+      network_interface_ = entry.ndev_ifindex;
+    }
   } else {
     address_.lid = attributes_.lid;
   }

@@ -20,6 +20,8 @@ class Port {
   Device& device() const { return *device_; }
   const Options& options() const { return options_; }
   std::uint8_t number() const { return number_; }
+  std::uint16_t partition_index() const { return partition_index_; }
+  unsigned network_interface() const { return network_interface_; }  // 0 unless it is RoCE v2
   const PortAddress& address() const { return address_; }
   ibv_mtu mtu() const { return attributes_.active_mtu; }
   std::size_t max_message() const { return attributes_.max_msg_sz; }
@@ -38,9 +40,12 @@ class Port {
   Result<> query();
   Result<std::vector<host::Gid>> read_gids() const;
   Result<> choose_address();
+  Result<> choose_partition();
 
   Device* device_;
   std::uint8_t number_;
+  std::uint16_t partition_index_ = 0;
+  unsigned network_interface_ = 0;
   Options options_{};
   ibv_port_attr attributes_{};
   PortAddress address_;

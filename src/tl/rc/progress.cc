@@ -83,14 +83,18 @@ Connection* Interface::find_slowly(std::uint32_t qp) {
 }
 
 inline void Interface::count_message(Connection& connection) {
-  if (connection.count_message() && !connection.grant()) [[unlikely]] {
-    owing_.push_back(&connection);
-    has_chores_ = true;
-  }
+  if (connection.count_message()) [[unlikely]]
+    grant(connection);
+}
+
+void Interface::grant(Connection& connection) {
+  if (connection.grant()) return;
+  owing_.push_back(&connection);
+  has_chores_ = true;
 }
 
 // An active message is delivered even if its connection has ended since.
-inline void Interface::handle(const ibv_wc& completion) {
+[[gnu::always_inline]] inline void Interface::handle(const ibv_wc& completion) {
   Connection* connection = find(completion.qp_num);
   if (completion.status == IBV_WC_SUCCESS) [[likely]] {
     if (completion.wr_id == 0) return connection != nullptr ? connection->complete_next() : void();
@@ -123,22 +127,37 @@ void Interface::handle_rare(const ibv_wc& completion, Connection* connection) {
 }
 
 unsigned Interface::poll() {
-  if (is_inherited() || switchboard_ == nullptr) [[unlikely]]
-    return 0;
-  if (has_chores_ || switchboard_->has_news()) [[unlikely]] {
-    // Newer completions must not overtake the backlog.
-    if (const unsigned count = do_chores(); count != 0 || !backlog_.empty()) return count;
-  }
-  if (completions_ == nullptr) return 0;
+  if (has_chores_.load(std::memory_order_relaxed) || is_inherited()) [[unlikely]]
+    return poll_after_chores();
+  return poll_completions();
+}
+
+[[gnu::always_inline]] inline unsigned Interface::poll_completions() {
   const int count = ibv_poll_cq(completions_, kBatch, batch_.data());
-  if (count <= 0) {
-    if (count < 0) fail_all(verbs_failure("ibv_poll_cq", EIO));
+  return count == 0 ? 0 : handle_batch(count);
+}
+
+unsigned Interface::poll_after_chores() {
+  if (is_inherited() || switchboard_ == nullptr || (queues_ == nullptr && !switchboard_->has_news()))
     return 0;
-  }
-  for (const ibv_wc& completion : std::span(batch_.data(), count)) handle(completion);
+  const unsigned count = do_chores();
+  // Newer completions must not overtake the backlog.
+  return queues_ != nullptr && backlog_.empty() ? count + poll_completions() : count;
+}
+
+unsigned Interface::handle_batch(int count) {
+  if (count < 0) [[unlikely]]
+    return fail_to_poll(), 0;
+  const ibv_wc* completion = batch_.data();
+  const ibv_wc* const end = completion + count;
+  do {
+    handle(*completion);
+  } while (++completion != end);
   if (queues_->wants_refill()) refill();
   return count;
 }
+
+void Interface::fail_to_poll() { fail_all(verbs_failure("ibv_poll_cq", EIO)); }
 
 void Interface::refill() {
   const Result<> refilled = queues_->refill();
@@ -165,7 +184,7 @@ unsigned Interface::do_chores() {
     ++count;
   }
   std::erase_if(owing_, [](Connection* connection) { return connection->grant(); });
-  has_chores_ |= !owing_.empty();
+  if (!owing_.empty() || queues_ == nullptr) has_chores_ = true;
   return count;
 }
 
@@ -199,7 +218,7 @@ void Interface::collect_completions() {
     count = ibv_poll_cq(completions_, kBatch, more.data());
     backlog_.insert(backlog_.end(), more.begin(), more.begin() + std::max(count, 0));
   }
-  has_chores_ |= !backlog_.empty();
+  if (!backlog_.empty()) has_chores_ = true;
 }
 
 bool Interface::prepare_to_sleep(unsigned /*events*/) {

@@ -37,6 +37,14 @@ Result<std::unique_ptr<Queues>> Queues::open(const Port& port) {
   return queues;
 }
 
+Queues::Queues(const Port& port) : port_(port) {
+  short_message.piece.addr = reinterpret_cast<std::uintptr_t>(&short_message.header);
+  short_message.request.opcode = IBV_WR_SEND_WITH_IMM;
+  short_message.request.send_flags = IBV_SEND_INLINE;
+  short_message.request.sg_list = &short_message.piece;
+  short_message.request.num_sge = 1;
+}
+
 Result<> Queues::pin(PinnedMemory& memory, std::size_t size, unsigned access) const {
   auto made = PinnedMemory::make(port_.device().pd(), size, access);
   SKUA_TRY(made);
@@ -96,7 +104,9 @@ Result<QueuePair> Queues::make_pair() const {
   const Device& device = port_.device();
   QueuePair pair;
   ibv_qp* made = nullptr;
+  // Not every provider sets errno when it refuses a size.
   for (const std::uint32_t max_inline : kInlineSizes) {
+    // Never with sq_sig_all: mlx5 would then copy short reads into GPU memory with the processor.
     ibv_qp_init_attr wanted{};
     wanted.qp_type = IBV_QPT_RC;
     wanted.send_cq = wanted.recv_cq = completions_.get();
@@ -104,12 +114,13 @@ Result<QueuePair> Queues::make_pair() const {
     wanted.cap = {kSendDepth, 0, kMaxPieces, 0, max_inline};
     pair.max_inline = max_inline;
     made = ibv_create_qp(device.pd(), &wanted);
-    if (made != nullptr || errno != EINVAL) break;
+    if (made != nullptr) break;
   }
   SKUA_TRY(adopt(pair.qp, made, "ibv_create_qp", kQueuePairBytes));
 
   ibv_qp_attr attributes{};
   attributes.port_num = port_.number();
+  attributes.pkey_index = port_.partition_index();
   attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
                                (device.has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0);
   SKUA_TRY(modify(made, attributes, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));

@@ -36,6 +36,14 @@ struct ReceiveBuffer {
   std::byte* data() const { return reinterpret_cast<std::byte*>(room.addr); }
 };
 
+// An inline send that is kept ready. Providers are quicker with one piece than with two.
+struct ShortMessage {
+  ibv_send_wr request{};
+  ibv_sge piece{};
+  std::uint64_t header = 0;
+  std::byte payload[kMaxShort - sizeof header]{};
+};
+
 struct QueuePair {
   Owned<ibv_qp> qp;
   std::uint32_t max_inline = 0;
@@ -47,7 +55,7 @@ struct QueuePair {
 class Queues {
  public:
   static Result<std::unique_ptr<Queues>> open(const Port& port);
-  explicit Queues(const Port& port) : port_(port) {}
+  explicit Queues(const Port& port);
 
   // One that is ready for connect().
   Result<QueuePair> make_pair() const;
@@ -67,9 +75,9 @@ class Queues {
   bool wants_refill() const { return spent_count_ >= refill_batch_; }
   Result<> refill();
 
-  // Null if there is none now.
-  Result<SendBuffer*> grow();
+  // Both give null if there is none now.
   SendBuffer* take_buffer() { return idle_.empty() ? nullptr : &idle_.pop(); }
+  Result<SendBuffer*> grow();
   void give_back(SendBuffer& buffer) { idle_.push_front(buffer); }
 
   // For what is read and not wanted.
@@ -79,6 +87,8 @@ class Queues {
   // not. Unsignalled ones may keep their room for ever, so below `scarce` all are signalled.
   int room = 0;
   int scarce = 0;
+
+  ShortMessage short_message;
 
  private:
   Result<> start();

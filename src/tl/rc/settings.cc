@@ -16,6 +16,10 @@ ucs_config_field_t Options::table[] = {
      "The port's GID to use. auto prefers RoCE v2 with a routable address (IPv4 before IPv6),\n"
      "then link-local v2, then v1.",
      offsetof(Options, gid_index), UCS_CONFIG_TYPE_ULUNITS},
+    {"PKEY", "auto",
+     "The InfiniBand partition's key, such as 0x7fff. auto takes the first of which the port is a full "
+     "member.",
+     offsetof(Options, partition), UCS_CONFIG_TYPE_HEX},
     {"SL", "0", "The service level (0 to 15).", offsetof(Options, service_level), UCS_CONFIG_TYPE_UINT},
     {"TRAFFIC_CLASS", "0", "The traffic class (0 to 255); on RoCE v2, four times the DSCP value.",
      offsetof(Options, traffic_class), UCS_CONFIG_TYPE_UINT},

@@ -12,6 +12,7 @@ namespace skua::rc {
 // The UCX_SKUA_RC_* settings, as UCX's parser fills them in.
 struct Options {
   unsigned long gid_index;  // or UCS_ULUNITS_AUTO
+  unsigned partition;       // or UCS_HEXUNITS_AUTO
   unsigned service_level;
   unsigned traffic_class;
   unsigned read_depth;

@@ -30,14 +30,16 @@ bool lacks_read_slots(const Error& error, const ibv_qp& qp, const Terms& own) {
 
 }  // namespace
 
-Result<std::unique_ptr<Switchboard>> Switchboard::open(const Port& port, std::uint64_t worker) {
-  auto switchboard = std::make_unique<Switchboard>(port, worker);
+Result<std::unique_ptr<Switchboard>> Switchboard::open(const Port& port, std::uint64_t worker,
+                                                       std::atomic<bool>& alert) {
+  auto switchboard = std::make_unique<Switchboard>(port, worker, alert);
   SKUA_TRY(switchboard->start());
   return switchboard;
 }
 
-Switchboard::Switchboard(const Port& port, std::uint64_t worker)
+Switchboard::Switchboard(const Port& port, std::uint64_t worker, std::atomic<bool>& alert)
     : port_(port),
+      alert_(alert),
       timeout_(std::chrono::round<Clock::duration>(std::chrono::duration<double>(port.options().timeout))),
       address_{.id = random_bits(), .worker = worker},
       datagrams_(port) {}
@@ -265,7 +267,9 @@ void Switchboard::report(std::uint32_t qp, Error error) {
 }
 
 void Switchboard::ring_bell() {
-  if (!has_news_.exchange(true)) eventfd_write(bell_.get(), 1);
+  if (has_news_.exchange(true)) return;
+  alert_ = true;
+  eventfd_write(bell_.get(), 1);
 }
 
 void Switchboard::set_timer() {

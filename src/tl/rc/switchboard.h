@@ -45,8 +45,10 @@ struct News {
 // that neither side's worker has to progress for them. The public methods are for the worker.
 class Switchboard final : FaultListener {
  public:
-  static Result<std::unique_ptr<Switchboard>> open(const Port& port, std::uint64_t worker);
-  Switchboard(const Port& port, std::uint64_t worker);
+  // Sets `alert` whenever news comes, so that an idle worker has one flag to look at.
+  static Result<std::unique_ptr<Switchboard>> open(const Port& port, std::uint64_t worker,
+                                                   std::atomic<bool>& alert);
+  Switchboard(const Port& port, std::uint64_t worker, std::atomic<bool>& alert);
   ~Switchboard();
 
   const InterfaceAddress& address() const { return address_; }
@@ -63,7 +65,7 @@ class Switchboard final : FaultListener {
 
   // Readable while there is news.
   int fd() const { return bell_.get(); }
-  bool has_news() const { return has_news_.load(std::memory_order_relaxed); }
+  bool has_news() const { return has_news_; }
   News take_news();
 
  private:
@@ -98,6 +100,7 @@ class Switchboard final : FaultListener {
   void set_timer();
 
   const Port& port_;
+  std::atomic<bool>& alert_;
   const Clock::duration timeout_;
   InterfaceAddress address_;
   md::ProcessMark mark_;

@@ -36,6 +36,8 @@ class Endpoint : public ucx::Endpoint {
   // Every operation starts with this, and returns what it gives unless that is UCS_OK.
   ucs_status_t admit() { return held_ ? admit_slowly() : UCS_OK; }
 
+  bool admits_at_once() const { return !held_; }
+
   // Null until the first operation, at which a wire sets it. It may be null again after close().
   stage::Link* link_ = nullptr;
 

@@ -26,8 +26,13 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, const uct_iface_o
       engine_(registry(), counters_, std::move(pool)) {}
 
 unsigned Interface::progress() {
-  unsigned count = poll();
-  if (engine_.has_work() || !attention_.empty()) {
+  const unsigned count = poll();
+  return stirred_ || !progress_enabled() ? follow_up(count) : count;
+}
+
+unsigned Interface::follow_up(unsigned count) {
+  stirred_ = engine_.has_work() || !attention_.empty();
+  if (stirred_) {
     due_ = false;
     count += engine_.progress();
     if (!attention_.empty()) count += run_attention();
@@ -98,13 +103,13 @@ void Interface::shut_down() {
 stage::Engine& Interface::engine_for(Endpoint& endpoint) {
   if (!endpoint.has_staged_) endpoint.has_staged_ = staging_.insert(&endpoint).second;
   due_ = true;
-  return engine_;
+  return engine();
 }
 
 void Interface::forget_staging(Endpoint& endpoint) { staging_.erase(&endpoint); }
 
 void Interface::attend_to(Endpoint& endpoint) {
-  due_ = true;
+  due_ = stirred_ = true;
   if (endpoint.listed_) return;
   attention_.push_back(&endpoint);
   endpoint.listed_ = true;

@@ -36,7 +36,11 @@ class Interface : public ucx::Interface {
   // For Link::peer_complained().
   void fail_endpoints_to(std::uint64_t peer, const Error& complaint);
 
-  stage::Engine& engine() { return engine_; }
+  // Not to be kept: progress looks at the engine only after this has been called.
+  stage::Engine& engine() {
+    stirred_ = true;
+    return engine_;
+  }
   Counters& counters() { return counters_; }
   Events& events() { return events_; }
   Domain& domain() const { return *static_cast<Domain*>(md); }
@@ -58,6 +62,7 @@ class Interface : public ucx::Interface {
   stage::Engine& engine_for(Endpoint& endpoint);
   void forget_staging(Endpoint& endpoint);
   void attend_to(Endpoint& endpoint);
+  [[gnu::noinline]] unsigned follow_up(unsigned count);
   unsigned run_attention();
   bool is_due() const { return due_ && (engine_.has_work() || !attention_.empty()); }
   ucs_status_t arm_unattended(unsigned events);
@@ -71,6 +76,7 @@ class Interface : public ucx::Interface {
   std::vector<Endpoint*> attention_;  // have pending requests, have failed, or are to be deleted
   std::vector<Endpoint*> attending_;
   std::unordered_set<Endpoint*> staging_;  // have used the engine
+  bool stirred_ = false;                   // the engine or an endpoint may have work
   bool due_ = false;                       // work has come, or got on, since progress last found it stuck
 
   // While UCP has not enabled progress:
