@@ -7,7 +7,7 @@ AM_LDFLAGS = -pthread $(UCX_LDFLAGS)
 
 # UCX never unlinks a component, so its code must stay mapped.
 plugindir = $(libdir)/skua
-PLUGIN_LINK_FLAGS = $(AM_LDFLAGS) -module -shared -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN' \
+PLUGIN_LINK_FLAGS = $(AM_LDFLAGS) $(WITH_CORE) -module -shared -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN' \
 	-export-symbols-regex '^ucs_module_global_init$$'
 
 # What the plugins share: one copy of the settings, the counters and the GPU runtimes in a process.
@@ -16,6 +16,9 @@ libskuacore_la_SOURCES =
 libskuacore_la_LDFLAGS = $(AM_LDFLAGS) -Wl,-z,nodelete -Wl,-Bsymbolic-functions
 libskuacore_la_LIBADD = $(CORE_LIBS) $(ZLIB_LIBS) -ldl
 CORE_LIBS = -luct -lucs -lucm $(FMT_LIBS)
+
+# Hidden from libtool, which would add the build folder to the search path and link again to install.
+WITH_CORE = -Wl,.libs/libskuacore.so
 
 bin_PROGRAMS =
 noinst_PROGRAMS =
@@ -39,6 +42,8 @@ include test/sim/Makefile.inc
 include test/gtest/Makefile.inc
 include test/abi/Makefile.inc
 include test/fuzz/Makefile.inc
+
+$(filter libuct_%,$(plugin_LTLIBRARIES)) $(lib_LTLIBRARIES): libskuacore.la
 
 # stage/ has the layout of an installation, for contrib/with-build.
 .PHONY: stage-libraries

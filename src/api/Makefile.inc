@@ -1,15 +1,11 @@
 lib_LTLIBRARIES += libskua.la
 libskua_la_SOURCES = src/api/loader.cc src/api/loader.h src/api/skua.cc
-libskua_la_LIBADD = libskuacore.la $(CORE_LIBS) -ldl
-libskua_la_LDFLAGS = $(AM_LDFLAGS) -Wl,--version-script=$(srcdir)/src/api/skua.map \
+libskua_la_LIBADD = $(CORE_LIBS) -ldl
+libskua_la_LDFLAGS = $(AM_LDFLAGS) $(WITH_CORE) -Wl,--version-script=$(srcdir)/src/api/skua.map \
 	-Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/skua'
 EXTRA_libskua_la_DEPENDENCIES = src/api/skua.map
 include_HEADERS = src/api/skua.h
 EXTRA_DIST += src/api/skua.map src/api/skua.pc.in examples/explain_route.c
-
-# libtool links libskua again as it installs it, against the installed core.
-install_libskua = install-libLTLIBRARIES
-$(install_libskua): install-pluginLTLIBRARIES
 
 # $(call write_pc,LIBDIR,INCLUDEDIR,FILE)
 write_pc = sed -e 's|[@]libdir@|$(1)|' -e 's|[@]includedir@|$(2)|' -e 's|[@]version@|$(VERSION)|' \

@@ -18,7 +18,7 @@ libskuacore_la_SOURCES += \
 
 plugin_LTLIBRARIES += libuct_skuashm.la
 libuct_skuashm_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)
-libuct_skuashm_la_LIBADD = libskuacore.la $(CORE_LIBS)
+libuct_skuashm_la_LIBADD = $(CORE_LIBS)
 libuct_skuashm_la_SOURCES = \
 	src/tl/shm/connection.cc src/tl/shm/connection.h \
 	src/tl/shm/costs.cc src/tl/shm/costs.h \

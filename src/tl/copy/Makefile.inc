@@ -8,12 +8,12 @@ if HAVE_CUDA
 plugin_LTLIBRARIES += libuct_skuacuda.la
 libuct_skuacuda_la_SOURCES = src/tl/copy/cuda_plugin.cc
 libuct_skuacuda_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)
-libuct_skuacuda_la_LIBADD = libmdcuda.la libskuacore.la $(CORE_LIBS) -ldl
+libuct_skuacuda_la_LIBADD = libmdcuda.la $(CORE_LIBS) -ldl
 endif
 
 if HAVE_ROCM
 plugin_LTLIBRARIES += libuct_skuarocm.la
 libuct_skuarocm_la_SOURCES = src/tl/copy/rocm_plugin.cc
 libuct_skuarocm_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)
-libuct_skuarocm_la_LIBADD = libmdrocm.la libskuacore.la $(CORE_LIBS) -ldl
+libuct_skuarocm_la_LIBADD = libmdrocm.la $(CORE_LIBS) -ldl
 endif

@@ -1,7 +1,7 @@
 if HAVE_VERBS
 plugin_LTLIBRARIES += libuct_skuarc.la
 libuct_skuarc_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)
-libuct_skuarc_la_LIBADD = libskuacore.la $(CORE_LIBS) $(VERBS_LIBS)
+libuct_skuarc_la_LIBADD = $(CORE_LIBS) $(VERBS_LIBS)
 libuct_skuarc_la_SOURCES = \
 	src/tl/rc/async_handler.cc src/tl/rc/async_handler.h \
 	src/tl/rc/connection.cc src/tl/rc/connection.h \
