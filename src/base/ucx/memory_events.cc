@@ -8,9 +8,6 @@
 
 #include "base/result.h"
 
-// Weak for the same reason as in abi.h.
-#pragma weak ucs_topo_find_device_by_bus_id_and_user_value
-
 #if SKUA_UCX_SINCE(22)
 // An older UCX must still load this library, to be told that it is the wrong one.
 #pragma weak ucs_topo_find_device_by_bus_id_and_user_value
