@@ -47,6 +47,8 @@ std::string domain_name(std::size_t index) { return fmt::format("{}{}", kName, i
 
 std::vector<std::string> domain_names() {
   std::vector<std::string> names(Device::names().size());
+  // Or UCX would warn of unused variables on the nodes of a job that have no NIC.
+  if (names.empty()) (void)Options::read();
   for (std::size_t i = 0; i < names.size(); ++i) names[i] = domain_name(i);
   return names;
 }
