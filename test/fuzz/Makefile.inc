@@ -1,6 +1,7 @@
 # libFuzzer programs, under ASan and UBSan. `make fuzzers` builds test/fuzz/NAME.cc for each NAME, together
 # with the product's sources in NAME_FUZZED. test/fuzz/NAME.dict, if there is one, gives it tokens.
-FUZZERS = formats
+FUZZERS = formats kernel_config
+kernel_config_FUZZED = src/base/host/kernel_parsers.cc src/base/host/text.cc
 formats_FUZZED = src/base/result.cc src/md/registry/remote_key.cc src/tl/shm/format.cc src/tl/stage/message.cc
 
 FUZZ_CXX = clang++

@@ -3,12 +3,23 @@
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
+# A function seed_NAME writes the inputs that NAME starts from.
+seed_kernel_config() {
+    PYTHONPATH=$top/test/info python3 -Bc 'import tree; print(tree.config(move_notify=False), end="")' >plain
+    gzip <plain >gzip
+    iconv -t UTF-16 plain >utf-16
+    echo '0000000000000000 T pci_p2pdma_distance_many' >symbols
+}
+
 fuzz() { # NAME
-    local options=(-max_len=512 -len_control=0 -timeout=20 -use_value_profile=1 -artifact_prefix="$build/fuzz/$1-")
+    local options=(-len_control=0 -timeout=20 -use_value_profile=1 -artifact_prefix="$build/fuzz/$1-")
     [[ ! -e $top/test/fuzz/$1.dict ]] || options+=(-dict="$top/test/fuzz/$1.dict")
     [[ -n ${SKUA_FUZZ_SECONDS-} ]] || options+=(-seed=1)
     make -C "$build" --silent "fuzz/$1"
-    "$build/fuzz/$1" -max_total_time="${SKUA_FUZZ_SECONDS:-4}" "${options[@]}"
+    mkdir "$scratch/$1"
+    cd "$scratch/$1"
+    if declare -F "seed_$1"; then "seed_$1"; else options+=(-max_len=512); fi
+    "$build/fuzz/$1" -max_total_time="${SKUA_FUZZ_SECONDS:-4}" "${options[@]}" .
 }
 
 limit=$((300 + ${SKUA_FUZZ_SECONDS:-0}))
