@@ -52,10 +52,29 @@ libskuatamper_la_SOURCES = test/perftest/tamper.cc
 libskuatamper_la_LDFLAGS = -module -avoid-version -rpath $(abs_builddir)
 libskuatamper_la_LIBADD = -ldl
 
+noinst_LTLIBRARIES += libbenchtransport.la
+libbenchtransport_la_CPPFLAGS = $(BENCH_CPPFLAGS)
+libbenchtransport_la_SOURCES = bench/transport/side.cc bench/transport/side.h
+
 if HAVE_VERBS
 noinst_PROGRAMS += skua_messages
 STAGED_TOOLS += skua_messages
-skua_messages_LDADD = -luct -lucs
+skua_messages_CPPFLAGS = $(BENCH_CPPFLAGS)
+skua_messages_LDADD = libbenchtransport.la -luct -lucs
 skua_messages_SOURCES = bench/instructions/main.cc
 endif
 EXTRA_DIST += bench/count-instructions
+
+if HAVE_TESTS
+check_PROGRAMS += skua_micro
+skua_micro_CPPFLAGS = $(BENCH_CPPFLAGS) $(BENCHMARK_CFLAGS)
+skua_micro_LDFLAGS = $(AM_LDFLAGS) -no-install
+skua_micro_LDADD = libbenchmemory.la libbenchtransport.la libskuacore.la $(CORE_LIBS) $(BENCHMARK_LIBS)
+skua_micro_SOURCES = \
+	bench/micro/cache.cc \
+	bench/micro/detection.cc \
+	bench/micro/harness.cc bench/micro/harness.h \
+	bench/micro/idle.cc \
+	bench/micro/runtime.cc \
+	bench/micro/staging.cc
+endif

@@ -1,0 +1,144 @@
+// Puts between two staging engines that share a pool, as on skua_shm, in one thread and with no wire between.
+// On host memory, small ones show the engine's own cost.
+#include <sys/mman.h>
+
+#include <chrono>
+
+#include "micro/harness.h"
+#include "tl/stage/engine.h"
+
+namespace skua::micro {
+namespace {
+
+constexpr std::chrono::seconds kPatience{30};
+constexpr unsigned kPollsPerClockRead = 1 << 16;
+
+class Pages {
+ public:
+  explicit Pages(std::size_t size)
+      : start_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)), size_(size) {
+    expect(start_ != MAP_FAILED, "no memory for the pool");
+  }
+  Pages(const Pages&) = delete;
+  Pages& operator=(const Pages&) = delete;
+  ~Pages() { munmap(start_, size_); }
+
+  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(start_), size_}; }
+
+ private:
+  void* start_;
+  std::size_t size_;
+};
+
+// A worker with one registered buffer, and its end of the link.
+class Node final : public stage::Link {
+ public:
+  Node(Memory memory, std::size_t size, stage::Pool& pool)
+      : buffer(memory, size),
+        registry({}, nullptr),
+        registration(*must(registry.add(buffer.data(), size, UCT_MD_MEM_ACCESS_ALL))),
+        engine(registry, counters, {[&pool] { return Result<stage::Pool*>(&pool); }, true}),
+        pool_(pool) {}
+  ~Node() override { engine.abandon(*this, UCS_ERR_CANCELED); }
+
+  bool send(std::span<const std::byte> message) override {
+    if (unread_ == sent_.size()) return false;
+    sent_[unread_++].assign(message.begin(), message.end());
+    return true;
+  }
+  stage::Pool* peer_pool() override { return &pool_; }
+
+  void progress(Node& peer) {
+    for (const auto& message : std::span(peer.sent_).first(std::exchange(peer.unread_, 0)))
+      must(engine.receive(*this, message));
+    if (engine.has_work()) engine.progress();
+  }
+
+  Buffer buffer;
+  Counters counters;
+  md::Registry registry;
+  md::Registration& registration;
+  stage::Engine engine;
+
+ private:
+  stage::Pool& pool_;
+  std::array<std::vector<std::byte>, stage::kMaxRequests> sent_;
+  std::size_t unread_ = 0;
+};
+
+// An iteration is one put, and `window` of them start before the first is waited for.
+class Put {
+ public:
+  Put(Memory memory, std::size_t size, std::size_t window)
+      : size_(size),
+        window_(window),
+        pages_(must(Settings::read()).stage_bytes),
+        pool_(pages_.bytes()),
+        source_(memory, size * window, pool_),
+        target_(memory, size * window, pool_),
+        access_(
+            must(source_.registry.access(source_.registration, address_of(source_.buffer), size * window))),
+        key_(must(target_.registry.key(target_.registration, nullptr, SIZE_MAX))) {
+    put_window();  // pins the pool and makes the queues
+  }
+
+  void operator()(State& state) {
+    source_.buffer.write_pattern(++seed_);
+    while (state.KeepRunningBatch(static_cast<std::int64_t>(window_))) put_window();
+    if (const auto wrong = target_.buffer.check_pattern(seed_)) throw std::runtime_error(wrong->describe());
+    state.SetBytesProcessed(state.iterations() * static_cast<std::int64_t>(size_));
+  }
+
+ private:
+  void put_window() {
+    completion_ = {[](uct_completion_t* /*self*/) {}, static_cast<int>(window_), UCS_OK};
+    auto deadline = std::chrono::steady_clock::time_point::max();
+    std::size_t started = 0;
+    for (unsigned polls = 1; completion_.count != 0; ++polls) {
+      while (started < window_ && start(started * size_)) ++started;
+      source_.progress(target_);
+      target_.progress(source_);
+      if (polls % kPollsPerClockRead != 0) continue;
+      const auto now = std::chrono::steady_clock::now();
+      deadline = std::min(deadline, now + kPatience);
+      expect(now < deadline, "a put did not complete");
+    }
+    expect(completion_.status == UCS_OK, "a put failed");
+  }
+
+  bool start(std::size_t offset) {
+    const ucs_status_t status =
+        source_.engine.put(source_, {address_of(source_.buffer) + offset, size_, access_},
+                           {address_of(target_.buffer) + offset, key_}, &completion_);
+    expect(status == UCS_INPROGRESS || status == UCS_ERR_NO_RESOURCE, "a put was refused");
+    return status == UCS_INPROGRESS;
+  }
+
+  std::size_t size_;
+  std::size_t window_;
+  uct_completion_t completion_{};  // outlives the engines, which cancel what an error has left
+  Pages pages_;
+  stage::Pool pool_;
+  Node source_;
+  Node target_;
+  md::Access access_;
+  md::RemoteKey key_;
+  std::uint64_t seed_ = 0;
+};
+
+void add_puts(Memory memory) {
+  constexpr std::pair<std::size_t, std::size_t> kSizesAndWindows[] = {
+      {8, 1}, {8, 64}, {64 << 10, 1}, {64 << 10, 64}, {1 << 20, 1}, {1 << 20, 16}, {16 << 20, 1}};
+  for (const auto& [size, window] : kSizesAndWindows)
+    add_case<Put>(fmt::format("staging/{}/{}/window:{}", name_of(memory), size, window), memory, size,
+                  window);
+}
+
+}  // namespace
+
+void add_staging_benchmarks(std::span<const Gpu> gpus) {
+  add_puts(Memory::host);
+  for (const Gpu& gpu : gpus) add_puts(gpu.memory);
+}
+
+}  // namespace skua::micro
