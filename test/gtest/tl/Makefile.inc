@@ -10,3 +10,17 @@ stage_test_SOURCES = \
 	test/gtest/support/model_hardware.cc test/gtest/support/model_hardware.h \
 	test/gtest/tl/formats_test.cc \
 	test/gtest/tl/stage/engine_test.cc test/gtest/tl/stage/model_network.h
+
+check_PROGRAMS += wire_test
+wire_test_CPPFLAGS = $(TEST_CPPFLAGS)
+wire_test_LDFLAGS = $(TEST_LINK_FLAGS)
+wire_test_LDADD = libbenchmemory.la -lucp -luct -lucs $(GTEST_LIBS)
+wire_test_SOURCES = \
+	test/gtest/tl/wire/bed.h \
+	test/gtest/tl/wire/main.cc \
+	test/gtest/tl/wire/peers_test.cc \
+	test/gtest/tl/wire/rank.cc test/gtest/tl/wire/rank.h \
+	test/gtest/tl/wire/remote_rank.cc test/gtest/tl/wire/remote_rank.h \
+	test/gtest/tl/wire/scale_test.cc \
+	test/gtest/tl/wire/transport_test.cc \
+	test/gtest/tl/wire/uct_side.cc test/gtest/tl/wire/uct_side.h

@@ -1,0 +1,203 @@
+#include <csignal>
+
+#include "gtest/support/log_capture.h"
+#include "gtest/tl/wire/remote_rank.h"
+
+// Jobs of several processes, through UCP, in which something goes wrong.
+namespace skua::test {
+namespace {
+
+using enum RemoteRank::Verb;
+
+constexpr std::size_t kLength = 3 * kMiB + 1;
+
+// The parameter: whether the buffers are of a kind that every wire stages.
+class Peers : public testing::TestWithParam<bool> {
+ protected:
+  ~Peers() override { LogCapture::claim("staging instead of zero-copy"); }
+
+  static bool is_error(ucs_status_t status) { return UCS_STATUS_IS_ERR(status); }
+
+  // Puts a pattern and gets it back, which needs nothing of the other side but its worker.
+  testing::AssertionResult works(const Rank::Peer& peer) {
+    buffer.write(++seed);
+    if (own.wait(own.put(peer, buffer.data(), kLength)) != UCS_OK || own.wait(own.flush(peer)) != UCS_OK) {
+      return testing::AssertionFailure() << "the put failed";
+    }
+    buffer.clear();
+    if (own.wait(own.get(peer, buffer.data(), kLength)) != UCS_OK)
+      return testing::AssertionFailure() << "the get failed";
+    return buffer.holds(seed);
+  }
+
+  // The error callback runs, and another peer is served afterwards.
+  void expect_loss(Rank::Peer& peer) {
+    EXPECT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
+    own.close(peer);
+    RemoteRank restarted(memory, kLength);
+    EXPECT_TRUE(works(own.connect(restarted.card())));
+    LogCapture::claim(wire_name());
+  }
+
+  LogCapture log;
+  Memory memory = GetParam() ? staged_memory() : gpu_memory();
+  RemoteRank other{memory, kLength};
+  Guarded buffer{memory, kLength};
+  Rank own;
+  std::uint64_t seed = 0;
+};
+
+TEST_P(Peers, ATargetWithoutAnEndpointServesFromUcpWorkerWait) {
+  const Rank::Peer& peer = own.connect(other.card());
+  ASSERT_EQ(other.ask(own, {block}), UCS_OK);
+  for (int round = 0; round < 3; ++round) {
+    ASSERT_TRUE(works(peer));
+    own.until([] { return false; }, 20ms);
+  }
+}
+
+TEST_P(Peers, KilledBeforeTheFirstTransfer) {
+  Rank::Peer& peer = own.connect(other.card());
+  other.signal(SIGKILL);
+  EXPECT_TRUE(is_error(own.wait(own.get(peer, buffer.data(), kLength))));
+  expect_loss(peer);
+}
+
+TEST_P(Peers, KilledWhileConnecting) {
+  Rank::Peer& peer = own.connect(other.card());
+  other.signal(SIGSTOP);
+  void* request = own.get(peer, buffer.data(), kLength);
+  ASSERT_EQ(own.wait(request, 50ms), UCS_INPROGRESS);
+  other.signal(SIGKILL);
+  EXPECT_TRUE(is_error(own.wait(request)));
+  expect_loss(peer);
+}
+
+TEST_P(Peers, KilledDuringTransfers) {
+  Rank::Peer& peer = own.connect(other.card());
+  ASSERT_TRUE(works(peer));
+  std::vector<void*> requests{own.send(peer, buffer.data(), kLength)};
+  while (requests.size() < 40) requests.push_back(own.put(peer, buffer.data(), kLength));
+  requests.push_back(own.flush(peer));
+  for (int i = 0; i < 100; ++i) own.progress();
+  other.signal(SIGKILL);
+  std::vector<ucs_status_t> outcomes(requests.size());
+  std::ranges::transform(requests, outcomes.begin(), [&](void* request) { return own.wait(request); });
+  EXPECT_TRUE(is_error(outcomes.front()) && is_error(outcomes.back()));
+  EXPECT_EQ(std::ranges::count(outcomes, UCS_INPROGRESS), 0);
+  expect_loss(peer);
+}
+
+TEST_P(Peers, KilledAfterATransferWhileItsChildLivesOn) {
+  Rank::Peer& peer = own.connect(other.card());
+  ASSERT_TRUE(works(peer));
+  ASSERT_EQ(other.ask(own, {fork}), UCS_OK);
+  ASSERT_TRUE(works(peer));
+  other.signal(SIGKILL);
+  own.until([] { return false; }, 50ms);
+  if (peer.failure == UCS_OK) own.wait(own.get(peer, buffer.data(), kLength));
+  expect_loss(peer);
+}
+
+TEST_P(Peers, ASenderThatDiesFailsTheReceive) {
+  Rank::Peer& peer = own.connect(other.card());
+  ASSERT_EQ(other.ask(own, {.verb = connect, .card = own.card(buffer)}), UCS_OK);
+  other.tell({.verb = send, .length = kLength});
+  ucp_tag_recv_info_t announced{};
+  ASSERT_TRUE(own.until([&] { return ucp_tag_probe_nb(own.worker, 0, 0, 0, &announced) != nullptr; }));
+  other.signal(SIGKILL);
+  EXPECT_TRUE(is_error(own.wait(own.receive(buffer.data(), kLength))));
+  own.close(peer);
+  LogCapture::claim(wire_name());
+}
+
+TEST_P(Peers, AStoppedReceiverIsNoFailureAndHoldsUpNobodyElse) {
+  const Rank::Peer& peer = own.connect(other.card());
+  ASSERT_TRUE(works(peer));
+  Guarded source(memory, kLength);
+  source.write(77);
+  other.signal(SIGSTOP);
+  std::vector<void*> requests;
+  while (requests.size() < 12) requests.push_back(own.put(peer, source.data(), kLength));
+  requests.push_back(own.flush(peer));
+  RemoteRank third(memory, kLength);
+  EXPECT_TRUE(works(own.connect(third.card())));
+  other.signal(SIGCONT);
+  for (void* request : requests) EXPECT_EQ(own.wait(request), UCS_OK);
+  EXPECT_EQ(other.ask(own, {check, 77, kLength}), UCS_OK);
+  LogCapture::claim(wire_name());
+}
+
+TEST_P(Peers, AnEndpointClosesWithOperationsInFlight) {
+  for (const bool by_force : {true, false}) {
+    Rank::Peer& peer = own.connect(other.card());
+    ASSERT_TRUE(works(peer));
+    std::vector<void*> requests;
+    while (requests.size() < 8) requests.push_back(own.get(peer, buffer.data(), kLength));
+    own.progress();
+    EXPECT_EQ(own.close(peer, by_force), UCS_OK);
+    for (void* request : requests) {
+      const ucs_status_t status = own.wait(request);
+      EXPECT_TRUE(status == UCS_OK || (by_force && status == UCS_ERR_CANCELED)) << ucs_status_string(status);
+    }
+  }
+}
+
+TEST_P(Peers, BothSidesConnectAndSendAtOnce) {
+  other.card();
+  other.tell({write, 5, kLength});
+  other.tell({.verb = connect, .card = own.card(buffer)});
+  other.tell({.verb = send, .length = kLength});
+  other.tell({.verb = receive, .length = kLength});
+  Guarded source(memory, kLength);
+  source.write(6);
+  void* sending = own.send(own.connect(other.card()), source.data(), kLength);
+  EXPECT_EQ(own.wait(own.receive(buffer.data(), kLength)), UCS_OK);
+  EXPECT_EQ(own.wait(sending), UCS_OK);
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(other.outcome(own), UCS_OK);
+  EXPECT_TRUE(buffer.holds(5));
+  EXPECT_EQ(other.ask(own, {check, 6, kLength}), UCS_OK);
+}
+
+INSTANTIATE_TEST_SUITE_P(, Peers, testing::Bool(),
+                         [](const auto& staged) { return staged.param ? "staged" : "best"; });
+
+// The parameter: whether it is the sender that has no route.
+class NoRoute : public testing::TestWithParam<bool> {};
+
+TEST_P(NoRoute, ARendezvousFailsAtBothEndsWithTheCause) {
+  const bool sender_lacks_it = GetParam();
+  const LogCapture log;
+  const ScopedEnvironment routes("UCX_SKUA_ROUTES", "dmabuf,peermem");
+  Guarded source(sender_lacks_it ? staged_memory() : Memory::host, kLength);
+  Guarded target(sender_lacks_it ? Memory::host : staged_memory(), kLength);
+  Rank sender;
+  Rank receiver;
+  sender.companions = {&receiver};
+  void* sending = sender.send(sender.connect(receiver.card(target)), source.data(), kLength);
+  EXPECT_EQ(sender.wait(receiver.receive(target.data(), kLength)), UCS_ERR_UNSUPPORTED);
+  EXPECT_EQ(sender.wait(sending), UCS_ERR_UNSUPPORTED);
+  EXPECT_GE(LogCapture::claim("UCX_SKUA_ROUTES leaves out staged"), 2);
+}
+
+INSTANTIATE_TEST_SUITE_P(, NoRoute, testing::Bool());
+
+TEST(Descriptors, RunningOutAtEitherEndIsAnErrorThatSaysSo) {
+  if (!on_shm()) GTEST_SKIP() << "only skua_shm needs descriptors to connect";
+  const LogCapture log;
+  RemoteRank dry(Memory::host, 100);
+  RemoteRank healthy(Memory::host, 100);
+  Guarded buffer(Memory::host, 100);
+  Rank own;
+  const Rank::Peer& peer = own.connect(dry.card());
+  ASSERT_EQ(dry.ask(own, {run_dry}), UCS_OK);
+  EXPECT_TRUE(UCS_STATUS_IS_ERR(own.wait(own.get(peer, buffer.data(), 100))));
+  EXPECT_EQ(LogCapture::claim("Too many open files"), 1);
+
+  ASSERT_EQ(dry.ask(own, {.verb = connect, .card = healthy.card()}), UCS_OK);
+  EXPECT_TRUE(UCS_STATUS_IS_ERR(dry.ask(own, {scatter, 1, 100})));
+  EXPECT_EQ(own.wait(own.get(own.connect(healthy.card()), buffer.data(), 100)), UCS_OK);
+}
+
+}  // namespace
+}  // namespace skua::test

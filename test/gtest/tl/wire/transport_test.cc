@@ -1,0 +1,312 @@
+#include <poll.h>
+
+#include <cstring>
+#include <deque>
+
+#include "gtest/support/completion.h"
+#include "gtest/support/log_capture.h"
+#include "gtest/tl/wire/uct_side.h"
+
+// What UCT promises of a transport.
+namespace skua::test {
+namespace {
+
+std::size_t pack_bytes(void* to, void* from) {
+  const auto& bytes = *static_cast<std::span<const std::byte>*>(from);
+  std::ranges::copy(bytes, static_cast<std::byte*>(to));
+  return bytes.size();
+}
+
+class Transport : public testing::Test {
+ protected:
+  ~Transport() override { LogCapture::claim("staging instead of zero-copy"); }
+
+  template <class Condition>
+  bool until(Condition reached, std::chrono::milliseconds patience = 30s) {
+    const auto progress = [&] {
+      return uct_worker_progress(a.worker) + (b ? uct_worker_progress(b->worker) : 0);
+    };
+    return eventually(progress, reached, patience);
+  }
+
+  // Repeats an operation for as long as it finds no resources.
+  template <class Operation>
+  ucs_status_t insist(Operation operation) {
+    ssize_t outcome = UCS_ERR_NO_RESOURCE;
+    until([&] { return (outcome = operation()) != UCS_ERR_NO_RESOURCE; });
+    return outcome > UCS_INPROGRESS ? UCS_OK : static_cast<ucs_status_t>(outcome);
+  }
+
+  template <class Operation>
+  ucs_status_t finish(Operation operation) {
+    Completion& completion = completions.emplace_back();
+    const ucs_status_t status = insist([&] { return operation(&completion); });
+    return status == UCS_INPROGRESS && until([&] { return completion.done(); }) ? completion.status : status;
+  }
+
+  ucs_status_t flush() {
+    return finish([&](Completion* done) { return uct_ep_flush(endpoint, 0, done); });
+  }
+  ucs_status_t put(const uct_iov_t& from, std::uint64_t to, uct_rkey_t key) {
+    const ucs_status_t status =
+        finish([&](Completion* done) { return uct_ep_put_zcopy(endpoint, &from, 1, to, key, done); });
+    return status == UCS_OK ? flush() : status;
+  }
+  ucs_status_t get(const uct_iov_t& to, std::uint64_t from, uct_rkey_t key) {
+    return finish([&](Completion* done) { return uct_ep_get_zcopy(endpoint, &to, 1, from, key, done); });
+  }
+  ucs_status_t signal() {
+    return insist([&] { return uct_ep_am_short(endpoint, UctSide::kMessageId, 0, nullptr, 0); });
+  }
+  Guarded& buffer(Memory memory, std::size_t length) { return buffers.emplace_back(memory, length); }
+
+  LogCapture log;
+  std::deque<Completion> completions;
+  std::deque<Guarded> buffers;
+  UctSide a{0};
+  std::optional<UctSide> b{std::in_place, 1};
+  uct_ep_h endpoint = a.connect(*b);
+};
+
+std::vector<Memory> memories_here() {
+  std::vector<Memory> all{Memory::host,         Memory::cuda,      Memory::cuda_vmm,
+                          Memory::cuda_managed, Memory::cuda_pool, Memory::rocm};
+  std::erase_if(all, [](Memory memory) { return bench::device_count(memory) == 0; });
+  return all;
+}
+
+TEST_F(Transport, PutsAndGetsBetweenEveryPairOfMemories) {
+  std::uint64_t seed = 0;
+  for (const Memory here : memories_here()) {
+    for (const Memory there : memories_here()) {
+      for (const std::size_t length : {std::size_t{1}, std::size_t{4099}, std::size_t{300'001}}) {
+        SCOPED_TRACE(testing::Message() << name_of(here) << " and " << name_of(there) << ", " << length);
+        Guarded local(here, length);
+        Guarded remote(there, length);
+        const auto ours = a.add(local);
+        const auto theirs = b->add(remote);
+        local.write(++seed);
+        ASSERT_EQ(put(ours.iov, remote.address(), theirs.key), UCS_OK);
+        ASSERT_TRUE(remote.holds(seed));
+        remote.write(++seed);
+        ASSERT_EQ(get(ours.iov, remote.address(), theirs.key), UCS_OK);
+        ASSERT_TRUE(local.holds(seed));
+        a.remove(ours.iov.memh);
+        b->remove(theirs.iov.memh);
+      }
+    }
+  }
+}
+
+TEST_F(Transport, ShortAndBufferedFormsReachEveryMemory) {
+  for (const Memory there : memories_here()) {
+    SCOPED_TRACE(name_of(there));
+    const std::size_t brief = a.attributes.cap.put.max_short;
+    const std::size_t length = std::min(a.attributes.cap.put.max_bcopy, a.attributes.cap.get.max_bcopy);
+    Guarded& local = buffer(Memory::host, length);
+    Guarded& remote = buffer(there, length);
+    const uct_rkey_t key = b->add(remote).key;
+    local.write(1);
+    std::span<const std::byte> rest(local.data() + brief, length - brief);
+    ASSERT_EQ(insist([&] { return uct_ep_put_short(endpoint, local.data(), brief, remote.address(), key); }),
+              UCS_OK);
+    ASSERT_EQ(
+        insist([&] { return uct_ep_put_bcopy(endpoint, pack_bytes, &rest, remote.address() + brief, key); }),
+        UCS_OK);
+    local.clear();
+    ASSERT_EQ(flush(), UCS_OK);
+    ASSERT_TRUE(remote.holds(1));
+
+    const auto unpack = [](void* to, const void* from, std::size_t size) { std::memcpy(to, from, size); };
+    ASSERT_EQ(finish([&](Completion* done) {
+                return uct_ep_get_bcopy(endpoint, unpack, local.data(), length, remote.address(), key, done);
+              }),
+              UCS_OK);
+    ASSERT_TRUE(local.holds(1));
+  }
+}
+
+// Message n has the pattern n, and a length and form that follow from n.
+struct Sender : uct_pending_req_t {
+  static std::size_t length_of(std::uint64_t n, const uct_iface_attr_t& limits) {
+    return 8 + n * 7919 % ((n % 3 == 2 ? limits.cap.am.max_bcopy : limits.cap.am.max_short) - 7);
+  }
+
+  ucs_status_t send() const {
+    std::vector<std::byte> bytes(length_of(number, *limits));
+    bench::write_pattern(bytes, number);
+    std::span<const std::byte> all(bytes);
+    std::uint64_t header = 0;
+    std::memcpy(&header, bytes.data(), sizeof header);
+    const uct_iov_t parts[] = {{bytes.data(), 3, nullptr, 0, 1},
+                               {bytes.data() + 3, bytes.size() - 3, nullptr, 0, 1}};
+    if (number % 3 == 0)
+      return uct_ep_am_short(endpoint, UctSide::kMessageId, header, bytes.data() + 8, bytes.size() - 8);
+    if (number % 3 == 1) return uct_ep_am_short_iov(endpoint, UctSide::kMessageId, parts, 2);
+    return static_cast<ucs_status_t>(
+        std::min<ssize_t>(0, uct_ep_am_bcopy(endpoint, UctSide::kMessageId, pack_bytes, &all, 0)));
+  }
+
+  uct_ep_h endpoint;
+  const uct_iface_attr_t* limits;
+  std::uint64_t number;
+};
+
+TEST_F(Transport, MessagesKeepTheirOrderThroughThePendingQueue) {
+  constexpr std::uint64_t kCount = 1500;
+  std::uint64_t received = 0;
+  b->on_message = [&](std::span<const std::byte> bytes) {
+    EXPECT_EQ(bytes.size(), Sender::length_of(received, a.attributes));
+    EXPECT_FALSE(bench::check_pattern(bytes, received++));
+  };
+  std::deque<Sender> senders;
+  std::size_t queued = 0;
+  for (std::uint64_t n = 0; n < kCount; ++n) {
+    Sender& sender = senders.emplace_back(Sender{{}, endpoint, &a.attributes, n});
+    sender.func = [](uct_pending_req_t* request) { return static_cast<Sender*>(request)->send(); };
+    if (n % 300 == 299) uct_worker_progress(b->worker);
+    if (sender.send() == UCS_OK) continue;
+    ASSERT_EQ(uct_ep_pending_add(endpoint, &sender, 0), UCS_OK);
+    ++queued;
+  }
+  EXPECT_GT(queued, 0);
+  EXPECT_TRUE(until([&] { return received == kCount; }));
+}
+
+TEST_F(Transport, NothingOvertakesAStagedPutAfterAFence) {
+  Guarded& local = buffer(gpu_memory(), 3 * kMiB);
+  Guarded& remote = buffer(staged_memory(), local.size());
+  const uct_iov_t from = a.add(local).iov;
+  const uct_rkey_t key = b->add(remote).key;
+  for (std::uint64_t seed = 1; seed <= 2; ++seed) {
+    bool signalled = false;
+    b->on_message = [&](std::span<const std::byte>) {
+      EXPECT_TRUE(remote.holds(seed));
+      signalled = true;
+    };
+    local.write(seed);
+    ASSERT_EQ(insist([&] { return uct_ep_put_zcopy(endpoint, &from, 1, remote.address(), key, nullptr); }),
+              UCS_INPROGRESS);
+    ASSERT_EQ(seed == 1 ? uct_ep_fence(endpoint, 0) : uct_iface_fence(a.interface, 0), UCS_OK);
+    ASSERT_EQ(signal(), UCS_OK);
+    ASSERT_TRUE(until([&] { return signalled; }));
+  }
+}
+
+TEST_F(Transport, AnInterfaceFlushWaitsForStagedBytes) {
+  Guarded& local = buffer(Memory::host, kMiB);
+  Guarded& remote = buffer(staged_memory(), kMiB);
+  const uct_iov_t from = a.add(local).iov;
+  const uct_rkey_t key = b->add(remote).key;
+  local.write(1);
+  insist([&] { return uct_ep_put_zcopy(endpoint, &from, 1, remote.address(), key, nullptr); });
+  EXPECT_NE(uct_iface_flush(a.interface, 0, nullptr), UCS_OK);
+  ASSERT_TRUE(until([&] { return uct_iface_flush(a.interface, 0, nullptr) == UCS_OK; }));
+  EXPECT_TRUE(remote.holds(1));
+}
+
+TEST_F(Transport, OldHandlesReachTheMemoryThatNowLiesBehindThem) {
+  std::optional<Guarded> local(std::in_place, gpu_memory(), kMiB);
+  std::optional<Guarded> remote(std::in_place, gpu_memory(), kMiB);
+  const uct_iov_t from = a.add(*local).iov;
+  const uct_iov_t to = b->add(*remote).iov;
+  for (std::uint64_t seed = 1; seed <= 3; ++seed) {
+    local.emplace(gpu_memory(), kMiB);
+    remote.emplace(gpu_memory(), kMiB);
+    if (local->data() != from.buffer || remote->data() != to.buffer)
+      GTEST_SKIP() << "the driver gave new addresses";
+    local->write(seed);
+    ASSERT_EQ(put(from, remote->address(), b->key_of(to.memh)), UCS_OK);
+    ASSERT_TRUE(remote->holds(seed));
+  }
+}
+
+TEST_F(Transport, AStagedTargetRefusesWhatWasNotRegistered) {
+  Guarded& local = buffer(Memory::host, 1000);
+  Guarded& remote = buffer(staged_memory(), 1000);
+  const uct_iov_t from = a.add(local).iov;
+  const auto whole = b->add(remote);
+  local.write(1);
+  EXPECT_EQ(put(from, remote.address() + 1, whole.key), UCS_ERR_INVALID_ADDR);
+  EXPECT_EQ(put(from, remote.address(), b->add(remote, UCT_MD_MEM_ACCESS_REMOTE_GET).key), UCS_ERR_REJECTED);
+  b->remove(whole.iov.memh);
+  EXPECT_EQ(get(from, remote.address(), whole.key), UCS_ERR_INVALID_ADDR);
+  // An operation without a completion reports to the next flush.
+  EXPECT_EQ(insist([&] { return uct_ep_put_short(endpoint, local.data(), 8, remote.address(), whole.key); }),
+            UCS_OK);
+  EXPECT_EQ(flush(), UCS_ERR_INVALID_ADDR);
+  EXPECT_TRUE(remote.is_blank() && local.holds(1));
+  EXPECT_EQ(LogCapture::claim("the peer refused"), 4);
+  LogCapture::claim("refused a peer's");
+  EXPECT_EQ(put(from, remote.address(), b->add(remote).key), UCS_OK);
+}
+
+TEST_F(Transport, CancellingCompletesWhatIsInFlightAndSparesOtherEndpoints) {
+  Guarded& local = buffer(staged_memory(), 20 * kMiB);
+  Guarded& remote = buffer(staged_memory(), local.size());
+  const uct_iov_t to = a.add(local).iov;
+  const uct_rkey_t key = b->add(remote).key;
+  Completion& doomed = completions.emplace_back();
+  ASSERT_EQ(insist([&] { return uct_ep_get_zcopy(endpoint, &to, 1, remote.address(), key, &doomed); }),
+            UCS_INPROGRESS);
+  for (int i = 0; i < 20; ++i) uct_worker_progress(a.worker);
+  EXPECT_EQ(finish([&](Completion* done) { return uct_ep_flush(endpoint, UCT_FLUSH_FLAG_CANCEL, done); }),
+            UCS_OK);
+  EXPECT_TRUE(doomed.done() && doomed.status == UCS_ERR_CANCELED);
+  a.destroy(std::exchange(endpoint, a.connect(*b)));
+
+  Guarded& other = buffer(Memory::host, kMiB);
+  Guarded& copy = buffer(staged_memory(), kMiB);
+  other.write(1);
+  ASSERT_EQ(put(a.add(other).iov, copy.address(), b->add(copy).key), UCS_OK);
+  EXPECT_TRUE(copy.holds(1));
+  EXPECT_TRUE(a.failures.empty());
+}
+
+TEST_F(Transport, AMessageWakesASleepingReceiver) {
+  int received = 0;
+  b->on_message = [&](std::span<const std::byte>) { ++received; };
+  pollfd event{-1, POLLIN, 0};
+  ASSERT_EQ(uct_iface_event_fd_get(b->interface, &event.fd), UCS_OK);
+  for (int round = 1; round <= 3; ++round) {
+    ASSERT_TRUE(until([&] {
+      return uct_iface_event_arm(b->interface, UCT_EVENT_RECV) == UCS_OK && poll(&event, 1, 0) == 0;
+    }));
+    bool sent = false;
+    ASSERT_TRUE(eventually([&] { return uct_worker_progress(a.worker); },
+                           [&] {
+                             sent = sent ||
+                                    uct_ep_am_short(endpoint, UctSide::kMessageId, 0, nullptr, 0) == UCS_OK;
+                             return sent && poll(&event, 1, 0) == 1;
+                           }));
+    ASSERT_TRUE(until([&] { return received == round; }));
+  }
+}
+
+TEST_F(Transport, APeerThatHasClosedFailsTheNextOperation) {
+  b->on_message = [](std::span<const std::byte>) {};
+  ASSERT_EQ(signal(), UCS_OK);
+  until([] { return false; }, 50ms);
+  b.reset();
+  until([] { return false; }, 50ms);
+  EXPECT_TRUE(a.failures.empty());
+  EXPECT_TRUE(until([&] { return signal(), !a.failures.empty(); }));
+  EXPECT_LT(signal(), 0);
+  EXPECT_EQ(a.failures.size(), 1);
+  LogCapture::claim(wire_name());
+}
+
+TEST_F(Transport, RefusesOversizedMessagesAndForeignAddresses) {
+  const std::vector<std::byte> payload(a.attributes.cap.am.max_short);
+  EXPECT_EQ(insist([&] {
+              return uct_ep_am_short(endpoint, UctSide::kMessageId, 0, payload.data(), payload.size());
+            }),
+            UCS_ERR_INVALID_PARAM);
+  EXPECT_EQ(LogCapture::claim("more than"), 1);
+  std::ranges::fill(b->address, std::byte{0xee});
+  EXPECT_THROW(a.connect(*b), std::runtime_error);
+  EXPECT_EQ(LogCapture::claim("skua"), 1);
+}
+
+}  // namespace
+}  // namespace skua::test

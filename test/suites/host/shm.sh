@@ -1,0 +1,66 @@
+#!/bin/bash
+# The staging engine and skua_shm, on the simulated GPUs.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../lib.sh"
+
+check_gtest "registry, engine and formats" "$build/stage_test"
+limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:*/best'
+
+# Each side sees only its own vendor's driver, or none.
+pairing() { # WIRE MEMORY PEER_MEMORY
+    local sim=()
+    [[ $2 == host ]] || sim=(--sim "$2")
+    UCX_TLS=$1,skua_cuda,skua_rocm with_build "${sim[@]}" skua_perftest --local -m "$2" --peer-mem "$3" \
+        --peer-env "LD_LIBRARY_PATH=$build/stage/sim/$3:$LD_LIBRARY_PATH" -t tag_lat,tag_bw,ucp_am_bw,ucp_put_bw,ucp_get \
+        -s 1,4097,70001,1100003 --offset 3 -n 3 -w 0 --verify --json --timeout 30 >"$scratch/rows"
+    (($(grep -c '"verified":true' "$scratch/rows") == 20))
+}
+for wire in skua_shm sm tcp; do
+    for here in cuda rocm host; do
+        for there in cuda rocm host; do check "$here to $there over $wire" pairing $wire $here $there; done
+    done
+done
+
+transfer() { with_build --sim cuda skua_perftest --local -n 3 -w 0 --verify --json --timeout 30 "$@"; }
+chosen() { UCX_TLS=skua_shm,skua_cuda transfer "$@"; }
+
+least_pool() { UCX_SKUA_STAGE_BYTES=64K chosen -t all -m cuda -s 300001; }
+check "the least pool carries every test" least_pool
+check "sleeping workers carry every test" chosen -t all -m cuda -s 8,3000001 -E sleep
+
+summary() { UCX_SKUA_STATS=y chosen -t ucp_put_bw -m cuda -s 1000; }
+check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=3000 host=[0-9]+$' summary
+
+no_staging() { UCX_SKUA_ROUTES=dmabuf chosen -t "$1" -m cuda -s 1M; }
+for test in tag_bw ucp_put_bw ucp_get; do
+    check_fails "$test without the staged route names the cause" 'leaves out staged' no_staging $test
+done
+
+check_output "merely loaded, it takes the GPU traffic" '"staged":3145728,"host":0' transfer -t tag_bw -m cuda -s 1M
+host_traffic() {
+    transfer -t all -m host -s 8,1M >"$scratch/rows"
+    (($(grep -c '"staged":0,"host":0}' "$scratch/rows") == 14))
+}
+check "merely loaded, it takes no host traffic" host_traffic
+beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M; }
+check_output "chosen beside sm, it takes the GPU traffic" '"staged":3145728' beside_sm
+
+in_container() {
+    UCX_TLS=skua_shm,skua_cuda unshare --mount bash -ec 'mount -t tmpfs -o size=64m none /dev/shm; "$@"; test -z "$(ls -A /dev/shm)"' - \
+        "$build/confine" "$top/contrib/with-build" --sim cuda skua_perftest --local -t all -m cuda -s 8,5M -n 3 -w 0 --verify
+}
+check "it needs no /dev/shm and none of the calls that containers deny" in_container
+
+each_call_fails() { # CALL
+    local nth status
+    for nth in 1 2 3; do
+        status=0
+        SKUA_SIM_FAIL=$1:$nth SKUA_SIM_REPORT=1 chosen -t tag_bw,ucp_put_bw -m cuda -s 1M >"$scratch/out" 2>&1 || status=$?
+        cat "$scratch/out"
+        ((status == 0)) || { ((status == 1)) && grep -q 'skua: ' "$scratch/out"; }
+        if grep -qiE 'mismatch|no completion' "$scratch/out"; then return 1; fi
+    done
+}
+for call in cuMemHostRegister cuStreamCreateWithPriority cuMemHostAlloc cuMemcpyAsync cuStreamBatchMemOp async; do
+    check "a failure of $call ends in a transfer or a named error" each_call_fails $call
+done
