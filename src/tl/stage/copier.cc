@@ -8,8 +8,13 @@
 namespace skua::stage {
 namespace {
 
-// A batch finishes as a whole, so a larger one would hold up the next step of the pipeline.
-constexpr std::size_t kBatchBytes = std::size_t{512} << 10;
+// A batch costs some microseconds beyond its bytes, but finishes as a whole and so holds up the next step
+// of the pipeline. It therefore grows with the work that a lane has, of which it takes a fixed share.
+constexpr std::size_t kLeastBatchBytes = std::size_t{256} << 10;
+constexpr std::size_t kBatchShare = 6;
+
+// While so many batches keep the GPU busy, small copies wait for company.
+constexpr std::size_t kEnoughBatches = 2;
 
 ucs_status_t report(const Error& error) {
   log::error("a copy for a staged transfer failed: {}", error.message);
@@ -30,13 +35,18 @@ void Copier::add(CopyJob& job, const md::Allocation& user, md::Direction directi
   }
   job.copy = {pool.at(offset), *on_gpu, device, length};
   lane->waiting.push(job);
+  lane->waiting_bytes += length;
 }
 
 void Copier::submit() {
   for (Lane& lane : lanes_) {
-    while (!lane.waiting.empty() &&
-           lane.batches_submitted - lane.batches_finished < md::CopyQueue::kMaxInFlight) {
-      submit_batch(lane);
+    const std::size_t batch_bytes =
+        std::max(kLeastBatchBytes, (lane.waiting_bytes + lane.running_bytes) / kBatchShare);
+    while (!lane.waiting.empty()) {
+      const std::size_t in_flight = lane.batches_submitted - lane.batches_finished;
+      const bool full = lane.waiting_bytes >= batch_bytes || lane.waiting.size() >= md::CopyQueue::kMaxBatch;
+      if (in_flight >= (full ? md::CopyQueue::kMaxInFlight : kEnoughBatches)) break;
+      submit_batch(lane, batch_bytes);
     }
   }
 }
@@ -49,13 +59,16 @@ void Copier::poll() {
       const ucs_status_t status = report(finished.error());
       lane.queue.reset();
       lane.batches_submitted = lane.batches_finished = 0;
+      lane.waiting_bytes = lane.running_bytes = 0;
       finish_all(lane.running, status);
       finish_all(lane.waiting, status);
       continue;
     }
     lane.batches_finished = *finished;
-    while (!lane.running.empty() && lane.running.front().batch < *finished)
+    while (!lane.running.empty() && lane.running.front().batch < *finished) {
+      lane.running_bytes -= lane.running.front().copy.length;
       finish(lane.running.pop(), UCS_OK);
+    }
   }
 }
 
@@ -84,21 +97,24 @@ Copier::Lane* Copier::lane_for(const md::Allocation& user, md::Direction directi
   return &*lane;
 }
 
-void Copier::submit_batch(Lane& lane) {
+void Copier::submit_batch(Lane& lane, std::size_t batch_bytes) {
   std::array<md::Copy, md::CopyQueue::kMaxBatch> copies;
   Queue<CopyJob> jobs;
-  for (std::size_t bytes = 0; !lane.waiting.empty() && jobs.size() < copies.size() && bytes < kBatchBytes;) {
+  std::size_t bytes = 0;
+  while (!lane.waiting.empty() && jobs.size() < copies.size() && bytes < batch_bytes) {
     CopyJob& job = lane.waiting.pop();
     job.batch = lane.batches_submitted;
     bytes += job.copy.length;
     copies[jobs.size()] = job.copy;
     jobs.push(job);
   }
+  lane.waiting_bytes -= bytes;
   if (const Result<> submitted = lane.queue->submit({copies.data(), jobs.size()}); !submitted) {
     finish_all(jobs, report(submitted.error()));
     return;
   }
   ++lane.batches_submitted;
+  lane.running_bytes += bytes;
   while (!jobs.empty()) lane.running.push(jobs.pop());
 }
 

@@ -43,12 +43,14 @@ class Copier {
     std::unique_ptr<md::CopyQueue> queue = {};  // null after a failure
     Queue<CopyJob> waiting = {};
     Queue<CopyJob> running = {};
+    std::size_t waiting_bytes = 0;
+    std::size_t running_bytes = 0;
     std::uint64_t batches_submitted = 0;
     std::uint64_t batches_finished = 0;
   };
 
   Lane* lane_for(const md::Allocation& user, md::Direction direction);
-  void submit_batch(Lane& lane);
+  void submit_batch(Lane& lane, std::size_t batch_bytes);
   void finish(CopyJob& job, ucs_status_t status);
   void finish_all(Queue<CopyJob>& jobs, ucs_status_t status);
 

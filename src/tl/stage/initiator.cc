@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 
 #include "base/log.h"
 #include "base/ucx/interface.h"
@@ -11,10 +12,9 @@ namespace {
 
 using Step = Fragment::Step;
 
-constexpr std::size_t kMaxTransfers = 1024;  // of one link
-constexpr std::size_t kSplits = 2;
-constexpr std::size_t kLeastSplit = std::size_t{64} << 10;
-constexpr std::size_t kStreamingFragment = kMaxFragment;
+constexpr std::size_t kMaxTransfers = 1024;          // of one link
+constexpr double kBytesPerCopyOverhead = 128 << 10;  // what a copy moves in the time that starting one takes
+constexpr std::size_t kLeastWorthwhileFragment = std::size_t{256} << 10;
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;  // stays in the processor's cache
 
 // The wire can use the user's buffer, and so can a peer that stages.
@@ -80,11 +80,14 @@ Transfer& Initiator::admit(const Transfer& wanted) {
 // other, and large copies are the faster.
 std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
   if (transfer.unpack != nullptr) return transfer.length;
-  std::size_t size = kStreamingFragment;
+  std::size_t size = kMaxFragment;
   if (transfer.access.route == Route::host && transfer.key.route() == Route::host) {
     size = kHostFragment;
   } else if (transfer.link->transfers_ == 1) {
-    size = std::clamp(std::bit_floor(transfer.length / kSplits), kLeastSplit, size);
+    // In n parts it takes its bytes' time, a part's time and n overheads, which is least at this n.
+    const auto parts =
+        std::max(1L, std::lround(std::sqrt(static_cast<double>(transfer.length) / kBytesPerCopyOverhead)));
+    size = std::min(size, (transfer.length / parts / PoolAllocator::kUnit + 1) * PoolAllocator::kUnit);
   }
   return shop_.pool != nullptr ? std::min(size, shop_.source.largest_fragment) : size;
 }
@@ -107,12 +110,12 @@ bool Initiator::start_fragment(Link& link) {
     // can.
     const std::size_t share = std::max(std::bit_floor(fair_share(link)), PoolAllocator::kUnit);
     if (link.pool_bytes_ != 0 &&
-        fair_share(link) < std::min(PoolAllocator::block_size(length), 4 * kLeastSplit)) {
+        fair_share(link) < std::min(PoolAllocator::block_size(length), kLeastWorthwhileFragment)) {
       return false;
     }
     if (transfer.unpack == nullptr) {
       length = std::min(length, share);
-      least = std::min(length, link.pool_bytes_ == 0 ? PoolAllocator::kUnit : 4 * kLeastSplit);
+      least = std::min(length, link.pool_bytes_ == 0 ? PoolAllocator::kUnit : kLeastWorthwhileFragment);
     }
   }
   Fragment* fragment = cut_fragment(transfer, length, least, pooled);

@@ -24,3 +24,6 @@ wire_test_SOURCES = \
 	test/gtest/tl/wire/scale_test.cc \
 	test/gtest/tl/wire/transport_test.cc \
 	test/gtest/tl/wire/uct_side.cc test/gtest/tl/wire/uct_side.h
+
+check_PROGRAMS += confine
+confine_SOURCES = test/confine.cc

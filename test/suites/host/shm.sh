@@ -58,7 +58,7 @@ each_call_fails() { # CALL
         SKUA_SIM_FAIL=$1:$nth SKUA_SIM_REPORT=1 chosen -t tag_bw,ucp_put_bw -m cuda -s 1M >"$scratch/out" 2>&1 || status=$?
         cat "$scratch/out"
         ((status == 0)) || { ((status == 1)) && grep -q 'skua: ' "$scratch/out"; }
-        if grep -qiE 'mismatch|no completion' "$scratch/out"; then return 1; fi
+        if grep -qiE 'wrong data|guard byte|timed out|no progress' "$scratch/out"; then return 1; fi
     done
 }
 for call in cuMemHostRegister cuStreamCreateWithPriority cuMemHostAlloc cuMemcpyAsync cuStreamBatchMemOp async; do
