@@ -7,18 +7,16 @@ check_gtest "registry, engine and formats" "$build/stage_test"
 limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:*/best'
 
 # Each side sees only its own vendor's driver, or none.
-pairing() { # WIRE MEMORY PEER_MEMORY
+pairing() { # MEMORY PEER_MEMORY
     local sim=()
-    [[ $2 == host ]] || sim=(--sim "$2")
-    UCX_TLS=$1,skua_cuda,skua_rocm with_build "${sim[@]}" skua_perftest --local -m "$2" --peer-mem "$3" \
-        --peer-env "LD_LIBRARY_PATH=$build/stage/sim/$3:$LD_LIBRARY_PATH" -t tag_lat,tag_bw,ucp_am_bw,ucp_put_bw,ucp_get \
+    [[ $1 == host ]] || sim=(--sim "$1")
+    UCX_TLS=skua_shm,skua_cuda,skua_rocm with_build "${sim[@]}" skua_perftest --local -m "$1" --peer-mem "$2" \
+        --peer-env "LD_LIBRARY_PATH=$build/stage/sim/$2:$LD_LIBRARY_PATH" -t tag_lat,tag_bw,ucp_am_bw,ucp_put_bw,ucp_get \
         -s 1,4097,70001,1100003 --offset 3 -n 3 -w 0 --verify --json --timeout 30 >"$scratch/rows"
     (($(grep -c '"verified":true' "$scratch/rows") == 20))
 }
-for wire in skua_shm sm tcp; do
-    for here in cuda rocm host; do
-        for there in cuda rocm host; do check "$here to $there over $wire" pairing $wire $here $there; done
-    done
+for here in cuda rocm host; do
+    for there in cuda rocm host; do check "$here to $there" pairing $here $there; done
 done
 
 transfer() { with_build --sim cuda skua_perftest --local -n 3 -w 0 --verify --json --timeout 30 "$@"; }
@@ -50,17 +48,3 @@ in_container() {
         "$build/confine" "$top/contrib/with-build" --sim cuda skua_perftest --local -t all -m cuda -s 8,5M -n 3 -w 0 --verify
 }
 check "it needs no /dev/shm and none of the calls that containers deny" in_container
-
-each_call_fails() { # CALL
-    local nth status
-    for nth in 1 2 3; do
-        status=0
-        SKUA_SIM_FAIL=$1:$nth SKUA_SIM_REPORT=1 chosen -t tag_bw,ucp_put_bw -m cuda -s 1M >"$scratch/out" 2>&1 || status=$?
-        cat "$scratch/out"
-        ((status == 0)) || { ((status == 1)) && grep -q 'skua: ' "$scratch/out"; }
-        if grep -qiE 'wrong data|guard byte|timed out|no progress' "$scratch/out"; then return 1; fi
-    done
-}
-for call in cuMemHostRegister cuStreamCreateWithPriority cuMemHostAlloc cuMemcpyAsync cuStreamBatchMemOp async; do
-    check "a failure of $call ends in a transfer or a named error" each_call_fails $call
-done

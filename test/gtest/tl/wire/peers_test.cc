@@ -1,3 +1,7 @@
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <sys/wait.h>
+
 #include <csignal>
 
 #include "gtest/support/log_capture.h"
@@ -10,6 +14,7 @@ namespace {
 using enum RemoteRank::Verb;
 
 constexpr std::size_t kLength = 3 * kMiB + 1;
+constexpr int kNoOtherUser = 77;
 
 // The parameter: whether the buffers are of a kind that every wire stages.
 class Peers : public testing::TestWithParam<bool> {
@@ -197,6 +202,35 @@ TEST(Descriptors, RunningOutAtEitherEndIsAnErrorThatSaysSo) {
   ASSERT_EQ(dry.ask(own, {.verb = connect, .card = healthy.card()}), UCS_OK);
   EXPECT_TRUE(UCS_STATUS_IS_ERR(dry.ask(own, {scatter, 1, 100})));
   EXPECT_EQ(own.wait(own.get(own.connect(healthy.card()), buffer.data(), 100)), UCS_OK);
+}
+
+// Ends with 0 if the worker in this process refuses another user and hangs up.
+[[noreturn]] void call_as_another_user() {
+  sockaddr_un name{};
+  socklen_t length = 0;
+  for (int fd = 0; fd < 1024 && !std::string_view(name.sun_path + 1).starts_with("skua-shm-"); ++fd) {
+    name = {};
+    getsockname(fd, reinterpret_cast<sockaddr*>(&name), &(length = sizeof name));
+  }
+  if (setuid(65534) != 0) _exit(kNoOtherUser);
+  const int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
+  if (::connect(caller, reinterpret_cast<sockaddr*>(&name), length) != 0) _exit(1);
+  std::array<char, 64> answer{};
+  const bool refused = recv(caller, answer.data(), answer.size(), 0) == 16 && answer[2] == 3;
+  _exit(refused && recv(caller, answer.data(), answer.size(), 0) == 0 ? 0 : 1);
+}
+
+TEST(Users, AnotherUserIsRefused) {
+  if (!on_shm()) GTEST_SKIP() << "a network knows no users";
+  const LogCapture log;
+  Rank own;
+  const pid_t caller = ::fork();
+  if (caller == 0) call_as_another_user();
+  int status = 0;
+  ASSERT_TRUE(own.until([&] { return waitpid(caller, &status, WNOHANG) == caller; }));
+  if (WEXITSTATUS(status) == kNoOtherUser) GTEST_SKIP() << "only root can become another user";
+  EXPECT_EQ(status, 0);
+  EXPECT_EQ(LogCapture::claim("it came from another user"), 1);
 }
 
 }  // namespace
