@@ -36,8 +36,18 @@ template <class... Questions>
 bool ask(const Driver& driver, const void* address, Questions... questions) {
   std::array attributes{questions.attribute...};
   std::array answers{questions.answer...};
-  return driver.cuPointerGetAttributes(attributes.size(), attributes.data(), answers.data(),
-                                       reinterpret_cast<CUdeviceptr>(address)) == CUDA_SUCCESS;
+  const auto query = [&] {
+    return driver.cuPointerGetAttributes(attributes.size(), attributes.data(), answers.data(),
+                                         reinterpret_cast<CUdeviceptr>(address));
+  };
+  CUresult result = query();
+  // A host pointer is no error. Without an answer UCP takes the memory for the host's, so insist.
+  if (result != CUDA_SUCCESS) result = query();
+  if (result != CUDA_SUCCESS && result != CUDA_ERROR_DEINITIALIZED && log::first_time("ask CUDA")) {
+    log::warn("cannot tell GPU from host memory: {}",
+              driver.check("cuPointerGetAttributes", result).error().message);
+  }
+  return result == CUDA_SUCCESS;
 }
 
 class ExportedRange : public Dmabuf {

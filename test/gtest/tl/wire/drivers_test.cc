@@ -16,10 +16,12 @@ class Drivers : public testing::TestWithParam<std::tuple<Memory, const char*>> {
     if (bench::device_count(memory) == 0) GTEST_SKIP() << "no GPU for " << name_of(memory);
   }
 
-  // A rendezvous, a put and a get, each of which brings the right bytes or fails. Gives how many calls failed.
+  // A rendezvous, a put and a get, each of which brings the right bytes or fails. Gives how many calls
+  // failed.
   std::uint64_t run_job(const std::string& rules) {
     const LogCapture log;
-    std::array<Guarded, 4> buffers{{{memory, kLength}, {memory, kLength}, {memory, kLength}, {memory, kLength}}};
+    std::array<Guarded, 4> buffers{
+        {{memory, kLength}, {memory, kLength}, {memory, kLength}, {memory, kLength}}};
     auto& [source, received, exposed, fetched] = buffers;
     source.write(1);
     Rank sender;
@@ -56,13 +58,19 @@ class Drivers : public testing::TestWithParam<std::tuple<Memory, const char*>> {
 TEST_P(Drivers, EachFailureEndsInTheRightBytesOrANamedErrorAndLeaksNothing) {
   const char* calls = std::get<1>(GetParam());
   run_job("");
-  const std::string live = sim->describe_live();
+  std::string live = sim->describe_live();
   // Polls count as calls, and how many there are depends on timing.
   constexpr int kMostCalls = 80;
   int nth = 1;
   for (; nth <= kMostCalls && !HasFailure(); ++nth) {
     SCOPED_TRACE("call " + std::to_string(nth));
-    if (run_job(calls + (":" + std::to_string(nth))) == 0) break;
+    const std::string rule = calls + (":" + std::to_string(nth));
+    if (run_job(rule) == 0) break;
+    // A way round the failure may keep a queue or an event for next time. Only a leak goes on growing.
+    for (int again = 0; again < 40 && sim->describe_live() != live; ++again) {
+      live = sim->describe_live();
+      run_job(rule);
+    }
     EXPECT_EQ(sim->describe_live(), live);
   }
   EXPECT_GT(nth, 3);
@@ -70,10 +78,12 @@ TEST_P(Drivers, EachFailureEndsInTheRightBytesOrANamedErrorAndLeaksNothing) {
 
 INSTANTIATE_TEST_SUITE_P(, Drivers,
                          testing::Values(std::tuple(Memory::cuda, "cu*"), std::tuple(Memory::cuda, "async"),
-                                         std::tuple(Memory::rocm, "hsa_*"), std::tuple(Memory::rocm, "async")),
+                                         std::tuple(Memory::rocm, "hsa_*"),
+                                         std::tuple(Memory::rocm, "async")),
                          [](const auto& row) {
                            const bool late = std::string_view(std::get<1>(row.param)) == "async";
-                           return std::string(name_of(std::get<0>(row.param))) + (late ? "_copies" : "_calls");
+                           return std::string(name_of(std::get<0>(row.param))) +
+                                  (late ? "_copies" : "_calls");
                          });
 
 }  // namespace

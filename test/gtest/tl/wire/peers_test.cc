@@ -204,17 +204,25 @@ TEST(Descriptors, RunningOutAtEitherEndIsAnErrorThatSaysSo) {
   EXPECT_EQ(own.wait(own.get(own.connect(healthy.card()), buffer.data(), 100)), UCS_OK);
 }
 
-// Ends with 0 if the worker in this process refuses another user and hangs up.
-[[noreturn]] void call_as_another_user() {
-  sockaddr_un name{};
-  socklen_t length = 0;
-  for (int fd = 0; fd < 1024 && !std::string_view(name.sun_path + 1).starts_with("skua-shm-"); ++fd) {
-    name = {};
-    getsockname(fd, reinterpret_cast<sockaddr*>(&name), &(length = sizeof name));
+struct SocketName {
+  sockaddr_un name;
+  socklen_t length;
+};
+
+SocketName own_listener() {
+  for (int fd = 0; fd < 1024; ++fd) {
+    SocketName found{{}, sizeof found.name};
+    getsockname(fd, reinterpret_cast<sockaddr*>(&found.name), &found.length);
+    if (std::string_view(found.name.sun_path + 1).starts_with("skua-shm-")) return found;
   }
+  throw std::runtime_error("this process has no skua_shm socket");
+}
+
+// Ends with 0 if the worker refuses another user and hangs up.
+[[noreturn]] void call_as_another_user(const SocketName& worker) {
   if (setuid(65534) != 0) _exit(kNoOtherUser);
   const int caller = socket(AF_UNIX, SOCK_SEQPACKET, 0);
-  if (::connect(caller, reinterpret_cast<sockaddr*>(&name), length) != 0) _exit(1);
+  if (::connect(caller, reinterpret_cast<const sockaddr*>(&worker.name), worker.length) != 0) _exit(1);
   std::array<char, 64> answer{};
   const bool refused = recv(caller, answer.data(), answer.size(), 0) == 16 && answer[2] == 3;
   _exit(refused && recv(caller, answer.data(), answer.size(), 0) == 0 ? 0 : 1);
@@ -224,8 +232,9 @@ TEST(Users, AnotherUserIsRefused) {
   if (!on_shm()) GTEST_SKIP() << "a network knows no users";
   const LogCapture log;
   Rank own;
+  const SocketName listener = own_listener();
   const pid_t caller = ::fork();
-  if (caller == 0) call_as_another_user();
+  if (caller == 0) call_as_another_user(listener);
   int status = 0;
   ASSERT_TRUE(own.until([&] { return waitpid(caller, &status, WNOHANG) == caller; }));
   if (WEXITSTATUS(status) == kNoOtherUser) GTEST_SKIP() << "only root can become another user";
