@@ -44,8 +44,8 @@ State has_listed_bridge(const host::Cpu& cpu, const host::PciPlace& place, bool 
   const auto* listed = std::ranges::find(kIntelBridges, bridge.device, &ListedBridge::device);
   if (bridge.vendor == kIntel && listed != std::end(kIntelBridges))
     return listed->reaches_others || same_bridge ? State::yes : State::no;
-  // Without a device in the first slot, the host bridge itself may be hidden from us.
-  return bridge.address.ends_with(":00.0") ? State::no : State::unknown;
+  // Linux judges by the first device. If that is not Intel's, a partial copy of sysfs may lack the real one.
+  return bridge.vendor == kIntel || bridge.address.ends_with(":00.0") ? State::no : State::unknown;
 }
 
 State has_direct_path(const PciPath& path) {

@@ -74,10 +74,15 @@ class HostileFiles(Case):
                 file.unlink()
                 spoil(file)
                 routes = [pair["route"] for pair in report_of("--root", self.host.root)["pairs"]]
-                # Without its class or vendor, a device is not known to be a GPU.
-                lost = file.parent.name == GPU and file.name in ("class", "vendor")
-                self.assertEqual(routes, [] if lost else ["dmabuf"], file)
+                self.assertEqual(routes, ["dmabuf"], file)
             file.write_bytes(whole)
+
+    def test_a_garbled_cpu_maker_or_port_state_rules_nothing_out(self):
+        port = self.host.good_amd()
+        self.host.write(f"{port}/state", "4: ACT")
+        self.host.cpu("Authentic\u00a0", 25)
+        self.expect_route("dmabuf", "pcie-path-unknown")
+        self.expect_skipped(self.judge(), "/proc/cpuinfo", "no known CPU maker")
 
     def test_an_unreadable_peer_memory_entry_is_tried(self):
         self.host.good_amd()

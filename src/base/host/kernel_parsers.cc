@@ -11,6 +11,8 @@ constexpr std::string_view kMoveNotifyOption = "CONFIG_DMABUF_MOVE_NOTIFY";
 // dma_pci_p2pdma_supported and dma_buf_move_notify exist with the options off, and prove nothing.
 constexpr std::string_view kP2pdmaSymbol = "pci_p2pdma_distance_many";
 constexpr std::string_view kMoveNotifySymbol = "dma_buf_invalidate_mappings";
+// Linked after the PCI code, so a list that has it was not cut before the answer.
+constexpr std::string_view kLaterSymbol = "dma_buf_export";
 
 struct Option {
   std::string_view name;
@@ -58,10 +60,11 @@ bool is_partial_option(std::string_view line) {
   return !line.empty() && (line.starts_with(start) || start.starts_with(line));
 }
 
-// "ADDRESS TYPE NAME [MODULE]"
+// "ADDRESS TYPE NAME [MODULE]". Some kernels print a hidden address as "(null)".
 std::string_view symbol_in(std::string_view line) {
-  const bool address = to_number(take_word(line), 16).has_value();
-  return address && take_word(line).size() == 1 ? take_word(line) : "";
+  const std::string_view address = take_word(line);
+  if (address != "(null)" && !to_number(address, 16)) return {};
+  return take_word(line).size() == 1 ? take_word(line) : "";
 }
 
 }  // namespace
@@ -122,9 +125,12 @@ std::string to_text(const KernelConfig& config) {
 Result<KernelSymbols> parse_kernel_symbols(const Input& input) {
   KernelSymbols symbols;
   bool intact = true;
+  bool past_pci = false;
   const auto read = for_each_line(input, kMostSymbolBytes, [&](Line line) {
     const std::string_view name = symbol_in(line.text);
-    intact = intact && line.terminated && !name.empty();
+    past_pci = past_pci || name == kLaterSymbol;
+    const bool may_be_cut = !line.terminated && (!past_pci || kP2pdmaSymbol.starts_with(name));
+    intact = intact && !may_be_cut && !name.empty();
     symbols.p2pdma = symbols.p2pdma || name == kP2pdmaSymbol;
     symbols.move_notify = symbols.move_notify || name == kMoveNotifySymbol;
     return !symbols.p2pdma || !symbols.move_notify;

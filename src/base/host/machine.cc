@@ -20,15 +20,19 @@ std::pair<std::string_view, std::string_view> field_of(Line line) {
 }
 
 Cpu collect_cpu(Root& root) {
+  // Any other name may be a damaged "AuthenticAMD", and must not rule a route out.
+  constexpr std::string_view makers[] = {"AuthenticAMD", "GenuineIntel", "HygonGenuine",
+                                         "CentaurHauls", "Shanghai",     "IBM/S390"};
   Cpu cpu;
-  root.read_lines("/proc/cpuinfo", [&](Line line) {
+  const bool read = root.read_lines("/proc/cpuinfo", [&](Line line) {
     const auto [key, value] = field_of(line);
-    if (key == "vendor_id") cpu.vendor = value;
+    if (key == "vendor_id" && std::ranges::count(makers, value) != 0) cpu.vendor = value;
     if (key == "cpu family") cpu.family = to_number(value);
     if (key == "CPU implementer" || key == "isa" || (key == "cpu" && value.starts_with("POWER")))
       cpu.vendor = "other";
     return cpu.vendor.empty() || (!cpu.family && cpu.vendor != "other");
   });
+  if (read && cpu.vendor.empty()) root.reject("names no known CPU maker");
   return cpu;
 }
 
@@ -68,9 +72,17 @@ GpuStack collect_stack(Root& root, const GpuFamily& family) {
 }
 
 // Display controllers and processing accelerators, but not a card's sound function or a fabric switch.
-bool is_gpu(Root& root, const std::string& folder) {
-  const std::uint64_t base_class = root.number(folder + "/class", 16).value_or(0) >> 16;
-  return base_class == 0x03 || base_class == 0x12;
+// Where the class or the vendor cannot be read, the driver tells.
+std::optional<std::size_t> family_of(Root& root, const std::string& folder,
+                                     std::span<const GpuFamily* const> families) {
+  const auto kind = root.number(folder + "/class", 16);
+  if (kind && *kind >> 16 != 0x03 && *kind >> 16 != 0x12) return std::nullopt;
+  const auto vendor = kind ? root.number(folder + "/vendor", 16) : std::nullopt;
+  const auto driver = vendor ? std::nullopt : root.link_name(folder, "driver");
+  for (std::size_t i = 0; i < families.size(); ++i) {
+    if (vendor == families[i]->pci_vendor || driver == families[i]->module) return i;
+  }
+  return std::nullopt;
 }
 
 Gpu collect_gpu(Root& root, const std::string& folder, const GpuFamily& family) {
@@ -106,8 +118,9 @@ void collect_gid(Root& root, const std::string& folder, Port& port) {
 std::string collect_port_state(Root& root, const std::string& folder) {
   const auto text = root.first_line(folder + "/state");
   if (!text) return "";
-  const auto [number, name] = field_of({*text});
-  if (to_number(number) && !name.empty()) return std::string(name);
+  constexpr const char* names[] = {"NOP", "DOWN", "INIT", "ARMED", "ACTIVE", "ACTIVE_DEFER"};
+  const auto number = to_number(field_of({*text}).first);
+  if (number && *number < std::size(names)) return names[*number];
   root.reject("not a port state");
   return "";
 }
@@ -121,12 +134,9 @@ Machine collect_machine(Root& root, std::span<const GpuFamily* const> families) 
   for (const GpuFamily* family : families) machine.stacks.push_back(collect_stack(root, *family));
   for (const std::string& address : root.list(kPciDevices)) {
     const std::string folder = fmt::format("{}/{}", kPciDevices, address);
-    if (!is_pci_address(address) || !is_gpu(root, folder)) continue;
-    const auto vendor = root.number(folder + "/vendor", 16);
-    for (std::size_t i = 0; i < families.size(); ++i) {
-      if (vendor == families[i]->pci_vendor)
-        machine.stacks[i].gpus.push_back(collect_gpu(root, folder, *families[i]));
-    }
+    if (!is_pci_address(address)) continue;
+    if (const auto family = family_of(root, folder, families))
+      machine.stacks[*family].gpus.push_back(collect_gpu(root, folder, *families[*family]));
   }
   for (const std::string& name : root.list(kNics)) {
     const std::string folder = fmt::format("{}/{}", kNics, name);

@@ -76,7 +76,8 @@ Result<std::string> Root::follow(const std::string& link, std::string_view mount
   const std::string target(buffer, length);
   if (!target.starts_with('/')) return link.substr(0, link.rfind('/') + 1) + target;
   const std::string inside = to_host_path(target);
-  return inside == target ? std::string(mount) + target : inside;
+  const bool leads_to_mount = fmt::format("{}/", mount).starts_with(link + "/");
+  return inside == target && !leads_to_mount ? std::string(mount) + target : inside;
 }
 
 Result<Root::Found> Root::find(const std::string& path, std::string_view mount) {

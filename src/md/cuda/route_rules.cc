@@ -56,7 +56,7 @@ constinit const RouteRules kCudaRouteRules{
     .runtime_fix = "check nvidia-smi and CUDA_VISIBLE_DEVICES; containers: --gpus all",
     .export_fix = kOpenModuleFix,
     .rdma_fix = "none: NVIDIA leaves it off on GeForce cards, and no supported switch changes that",
-    .peer_memory_fix = "sudo modprobe nvidia_peermem (needs the RDMA stack of DOCA or MLNX_OFED)",
+    .peer_memory_fix = "sudo modprobe nvidia_peermem  # needs the RDMA stack of DOCA or MLNX_OFED",
     .topology_errno = kKernelNotSupported,
 };
 

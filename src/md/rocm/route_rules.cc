@@ -112,7 +112,7 @@ std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
 
 std::string describe_driver(const host::GpuStack& stack) {
   if (!stack.version.empty()) return "amdgpu DKMS " + stack.version;
-  return stack.has_version.state == State::no ? "no amdgpu DKMS module" : "amdgpu of unknown version";
+  return stack.has_version.state == State::no ? "in-tree amdgpu" : "amdgpu of unknown version";
 }
 
 }  // namespace

@@ -89,7 +89,7 @@ std::vector<std::string> symbol_lines(const KernelSymbols& symbols, Dice& dice) 
   std::vector<std::string> lines;
   for (std::size_t left = 1 + dice.below(1500); left > 0; --left) {
     lines.push_back(
-        dice.one_of({"0000000000000000", "ffffffff81000000"}) + " t " +
+        dice.one_of({"0000000000000000", "ffffffff81000000", "          (null)"}) + " t " +
         dice.one_of({"dma_pci_p2pdma_supported", "dma_buf_move_notify", "__pfx_pci_p2pdma_distance_many",
                      "dma_buf_invalidate_mappings.cold", "f\t[pci_p2pdma_distance_many]"}));
   }
@@ -132,7 +132,8 @@ RC_GTEST_PROP(SymbolParser, AListCutInsideALineNeverSaysNo, (std::uint64_t seed)
   std::string text;
   for (const std::string& line : symbol_lines({true, false}, dice)) text += line + "\n";
   text.resize(dice.below(text.size()));
-  RC_PRE(!text.ends_with('\n'));
+  // A cut in a line's leading blanks is one between lines, which nothing reveals.
+  RC_PRE(!text.substr(0, text.find_last_not_of(' ') + 1).ends_with('\n'));
   const auto parsed = parse_kernel_symbols(input_of(text));
   RC_ASSERT(!parsed || parsed->p2pdma);
 }
