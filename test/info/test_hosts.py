@@ -64,6 +64,9 @@ class KernelEvidence(Case):
         self.host.write("opt/build/.config", config(p2pdma=False))
         self.host.place(f"host/lib/modules/{release}/build").symlink_to("/opt/build")
         self.expect_kernel("yes", "yes", f"/host/lib/modules/{release}/build/.config")
+        (self.host.root / "host").rename(self.host.root / "mnt")
+        (self.host.root / "host").symlink_to("/mnt")
+        self.expect_kernel("yes", "yes", f"/host/lib/modules/{release}/build/.config")
 
     def test_config_is_final(self):
         self.host.kernel("6.1.0-37-amd64", p2pdma=False, move_notify=False)
@@ -74,6 +77,11 @@ class KernelEvidence(Case):
         self.host.kernel("6.1.0-37-amd64")
         self.host.symbols("dma_buf_move_notify", "__pfx_pci_p2pdma_distance_many", "pci_p2pdma_distance_many.cold")
         self.expect_kernel("no", "unknown")
+
+    def test_symbols_without_a_last_newline(self):
+        for last, state in [("ib_umem_get", "no"), ("pci_p2pdma_dist", "unknown"), ("pci_p2pdma_distance_many", "yes")]:
+            self.host.write("proc/kallsyms", f"0 T dma_buf_export\n0 T {last}")
+            self.expect_kernel(state, "unknown")
 
     def test_option_removed(self):
         self.host.kernel("7.3.0", move_notify=None)
@@ -252,6 +260,18 @@ class Nics(Case):
             problems = self.judge()["problems"]
             self.assertEqual([(p["code"], p["kind"]) for p in problems], [("memlock-low", kind) for kind in kinds])
 
+    def test_the_screen_names_whom_a_problem_concerns(self):
+        self.host.kernel("6.8.0-60-generic", p2pdma=True)
+        self.host.amd_gpu()
+        self.host.nic("bnxt_re0")
+        self.host.memlock(65536)
+        text = skua_info("--root", self.host.root).stdout
+        self.assertIn("GPUDirect RDMA is off", text)
+        self.assertIn("fix: ulimit -l unlimited\n", text)
+        self.assertNotIn("; for", text)
+        self.host.nic("mlx5_0", path="pci0000:00/0000:00:04.1/0000:42:00.0")
+        self.assertRegex(skua_info("--root", self.host.root).stdout, r"host memory;\s+for\s+bnxt_re0:1\n")
+
     def test_eight_gpus_and_eight_nics_fit_one_screen(self):
         self.host.kernel("6.8.0-60-generic", p2pdma=True)
         for i in range(8):
@@ -262,5 +282,6 @@ class Nics(Case):
         self.assertEqual(distances, ["switch"] + ["numa-node"] * 3 + ["across-numa"] * 4)
         text = skua_info("--root", self.host.root).stdout
         self.assertRegex(text, r"0000:13:00.0 +Di NODE +Di PIX +Di NODE +Di NODE +Di SYS")
+        self.assertIn("GPUDirect RDMA is available on 8 of 8 GPUs", text)
         self.assertLessEqual(len(text.splitlines()), 30)
         self.assertLessEqual(max(map(len, text.splitlines())), 100)

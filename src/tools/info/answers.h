@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/host/kernel.h"
 #include "base/route.h"
 #include "md/runtime.h"
 
@@ -27,6 +28,11 @@ struct UcxAnswer {
   std::string modules = "all";
   std::vector<PluginAnswer> plugins;
 };
+
+// Earlier versions of UCX load only the modules that they were built with.
+inline bool searches_folders(const std::string& ucx_version) {
+  return host::parse_version(ucx_version) >= host::Version{1, 22, 0};
+}
 
 inline const char* state_of(const UcxAnswer& ucx, const PluginAnswer& plugin) {
   if (plugin.path.empty()) return "absent";

@@ -32,17 +32,21 @@ void declare(CLI::App& app, Options& options) {
   app.add_flag("-v,--verbose", options.verbose, "List every pair, and every source tried");
   app.add_flag("--json", options.json, "Print the report as JSON");
   auto* probe =
-      app.add_flag("--probe", options.probe, "Move bytes through each NIC and compare them; time staging");
-  app.add_flag("--passive", options.passive, "Allocate and register nothing on the GPUs")->excludes(probe);
+      app.add_flag("--probe", options.probe, "Move bytes through each NIC and compare them; time staging")
+          ->option_text(" ");
+  app.add_flag("--passive", options.passive, "Allocate and register nothing on the GPUs")
+      ->option_text(" ")
+      ->excludes(probe);
   app.add_option("--require", options.require, "Exit with 1 unless each GPU has such a route")
+      ->option_text("zero-copy")
       ->check(CLI::IsMember({"zero-copy"}));
   app.add_option("--capture", options.capture, "Save an anonymised snapshot in this new folder")
       ->type_name("DIR");
   app.add_option("--root", options.root, "Judge this snapshot, and not the host")
-      ->type_name("DIR")
+      ->option_text("DIR")
       ->excludes(probe);
   app.add_option("--timeout", options.timeout, "Time limit for each step in a driver (default 30)")
-      ->type_name("SECONDS")
+      ->option_text("SECONDS")
       ->check(CLI::Range(1, 3600));
   app.footer("Exit status: 0 report made, 1 --require not met, 2 no report. See skua_info(1).");
 }

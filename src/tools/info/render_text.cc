@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <set>
 
 #include "config.h"
 #include "tools/info/render.h"
@@ -72,6 +73,7 @@ class Page {
     add_gpus();
     add_nics();
     add_staging();
+    add_summary();
     if (report_.pairs.size() > kMostRows && !style_.verbose) {
       add_matrix();
     } else if (!report_.pairs.empty()) {
@@ -171,7 +173,7 @@ class Page {
         devices.emplace_back(
             gpu.device.pci_address,
             joined({gpu.device.name, fmt::format("dma-buf export {}", answer(gpu.device.exports_dmabuf)),
-                    fmt::format("RDMA {}", answer(gpu.device.supports_rdma)),
+                    gpu.device.supports_rdma ? fmt::format("RDMA {}", answer(gpu.device.supports_rdma)) : "",
                     bar ? "BAR " + host::format_bytes(*bar) : ""}));
       }
       if (devices.empty()) continue;
@@ -191,7 +193,8 @@ class Page {
       const NicAnswer* verbs = survey_.nic_answer(nic.name);
       std::string gid = port.gid
                             ? fmt::format("GID {}{}", port.gid->index, port.gid->roce_v2 ? " (RoCE v2)" : "")
-                            : "no GID";
+                        : port.has_gid == host::State::no ? "no GID"
+                                                          : "GID unknown";
       if (port.gid && style_.verbose) gid += " " + host::to_string(port.gid->address);
       const bool iommu = nic.place.iommu != host::Iommu::unknown;
       devices.emplace_back(
@@ -214,6 +217,24 @@ class Page {
       }
     }
     if (!staged.empty()) paragraph("Staged  ", joined(staged));
+  }
+
+  void add_summary() {
+    std::size_t gpus = 0;
+    std::size_t served = 0;
+    std::size_t verified = 0;
+    for (const GpuEntry& gpu : survey_.gpus()) {
+      if (gpu.hidden) continue;
+      const auto confidence = zero_copy_confidence(report_, gpu);
+      ++gpus;
+      served += confidence ? 1 : 0;
+      verified += confidence == Confidence::verified ? 1 : 0;
+    }
+    std::string text = served == 0 ? "GPUDirect RDMA is off" : "GPUDirect RDMA is available";
+    if (served != 0 && gpus > 1) text += fmt::format(" on {} of {} GPUs", served, gpus);
+    if (served != 0) text += verified == served ? ", verified" : "; skua_info --probe verifies it";
+    line();
+    paragraph("Result  ", text, served == 0 ? kRed : served == gpus ? kGreen : kYellow);
   }
 
   void add_pairs() {
@@ -250,17 +271,46 @@ class Page {
     line("Distance: PIX one switch, PXB switches, PHB host bridge, NODE NUMA node, SYS across NUMA nodes.");
   }
 
-  std::string scope_of(const Finding& finding) const {
-    const auto& pairs = finding.pairs;
-    if (pairs.empty() || (pairs.size() == report_.pairs.size() && !finding.varies)) return "";
-    std::vector<std::string> names;
-    for (const Pair* pair : pairs) {
-      if (names.size() < 2 || style_.verbose)
-        names.push_back(pair->gpu.device.pci_address + " with " + pair->nic);
+  std::string folded(std::vector<std::string> names) const {
+    constexpr std::size_t kShown = 2;
+    if (const std::size_t count = names.size(); count > kShown + 1 && !style_.verbose) {
+      names.resize(kShown);
+      names.push_back(fmt::format("{} more (-v)", count - kShown));
     }
-    if (pairs.size() > names.size())
-      names.push_back(fmt::format("{} more (-v)", pairs.size() - names.size()));
-    return "; for " + joined(names);
+    return joined(std::move(names));
+  }
+
+  // Whom a finding concerns, in the fewest words.
+  std::string scope_of(const Finding& finding) const {
+    std::set<std::string> gpus;
+    std::set<std::string> nics;
+    std::vector<std::string> pairs;
+    for (const Pair* pair : finding.pairs) {
+      gpus.insert(pair->gpu.device.pci_address);
+      nics.insert(pair->nic);
+      pairs.push_back(pair->gpu.device.pci_address + " with " + pair->nic);
+    }
+    if (pairs.empty()) return "";
+    if (finding.varies || pairs.size() != gpus.size() * nics.size()) return "; for " + folded(pairs);
+
+    const bool every_gpu = gpus.size() * survey_.ports.size() == report_.pairs.size();
+    const bool every_nic = std::ranges::all_of(survey_.ports, [&](const NicPort& port) {
+      return nics.contains(port.name) || judge_port(survey_, port);
+    });
+    const bool nic_named = nics.size() == 1 && finding.reason.text.find(*nics.begin()) != std::string::npos;
+    std::string scope = every_gpu ? "" : "; for " + folded({gpus.begin(), gpus.end()});
+    if (!every_nic && !nic_named)
+      scope += (every_gpu ? "; for " : " with ") + folded({nics.begin(), nics.end()});
+    return scope;
+  }
+
+  // Each step or alternative has a line of its own, unwrapped, to be pasted.
+  void add_fix(std::string_view fix) {
+    for (const char* label = "fix:"; !fix.empty(); label = "") {
+      const std::string_view step = fix.substr(0, fix.find("; "));
+      line(fmt::format("{:>13} {}", label, step));
+      fix.remove_prefix(std::min(step.size() + 2, fix.size()));
+    }
   }
 
   void add_findings() {
@@ -273,7 +323,7 @@ class Page {
       const auto [label, colour] = labels[static_cast<int>(finding.reason.kind)];
       paragraph(label, fmt::format("[{}] {}{}", finding.reason.code, finding.reason.text, scope_of(finding)),
                 colour);
-      line("         fix: " + finding.reason.fix);  // unwrapped, to be pasted
+      add_fix(finding.reason.fix);
     }
   }
 

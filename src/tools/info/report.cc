@@ -150,9 +150,9 @@ void judge_gpus(const Survey& survey, std::vector<Reason>& problems) {
   std::string text = "no GPU found";
   for (const DriverAnswer& driver : survey.answers.drivers)
     text += fmt::format("; {}: {}", driver.vendor, driver.error);
-  problems.push_back(md::cannot(
-      "no-gpu", text,
-      "none if the node has no GPU; containers: --gpus all, or --device /dev/kfd --device /dev/dri"));
+  problems.push_back(md::cannot("no-gpu", text,
+                                "none if the node has no GPU; containers, NVIDIA: --gpus all; containers, "
+                                "AMD: --device /dev/kfd --device /dev/dri"));
 }
 
 // Staging is also measured where no pair takes it.
@@ -198,10 +198,10 @@ const char* name_of(Confidence confidence) {
 std::optional<Reason> judge_port(const Survey& survey, const NicPort& port) {
   const std::string& state = port.port.state;
   if (!state.empty() && !state.starts_with("ACTIVE")) {
-    return md::cannot(
-        "port-down", fmt::format("port {} is {}", port.name, state),
-        state == "INIT" ? "start the fabric's subnet manager: sudo systemctl start opensm"
-                        : "check the cable; `rdma link` names the interface for `sudo ip link set NAME up`");
+    return md::cannot("port-down", fmt::format("port {} is {}", port.name, state),
+                      state == "INIT"
+                          ? "sudo systemctl start opensm  # the fabric has no subnet manager"
+                          : "check the cable; sudo ip link set NAME up  # `rdma link` shows the NAME");
   }
   if (const auto& verbs = survey.answers.verbs) {
     const NicAnswer* answer = survey.nic_answer(port.nic.name);
@@ -227,9 +227,9 @@ Report judge(const Survey& survey) {
   if (survey.config_problem) report.problems.push_back(*survey.config_problem);
   judge_gpus(survey, report.problems);
   if (survey.ports.empty()) {
-    report.problems.push_back(md::cannot(
-        "no-nic", "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged",
-        "none if the node has no such NIC; else load its driver: sudo modprobe mlx5_ib (or bnxt_re, irdma)"));
+    report.problems.push_back(
+        md::cannot("no-nic", "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged",
+                   "none if the node has no such NIC; sudo modprobe mlx5_ib  # or bnxt_re, efa, irdma"));
   }
   judge_process(survey, report.problems);
 
@@ -245,17 +245,24 @@ Report judge(const Survey& survey) {
   return report;
 }
 
+std::optional<Confidence> zero_copy_confidence(const Report& report, const GpuEntry& gpu) {
+  std::optional<Confidence> best;
+  for (const Pair& pair : report.pairs) {
+    if (pair.zero_copy() && pair.gpu.index == gpu.index &&
+        pair.gpu.device.pci_address == gpu.device.pci_address)
+      best = std::max(best.value_or(pair.confidence), pair.confidence);
+  }
+  return best;
+}
+
 std::vector<std::string> zero_copy_shortfalls(const Survey& survey, const Report& report) {
   std::vector<std::string> shortfalls;
   for (const Reason& problem : report.problems) {
-    if (problem.kind == Reason::Kind::cannot) shortfalls.push_back(problem.code);
+    if (problem.kind == Reason::Kind::cannot)
+      shortfalls.push_back(fmt::format("{} [{}]", problem.text, problem.code));
   }
   for (const GpuEntry& gpu : survey.gpus()) {
-    const auto serves = [&](const Pair& pair) {
-      return pair.zero_copy() && pair.gpu.index == gpu.index &&
-             pair.gpu.device.pci_address == gpu.device.pci_address;
-    };
-    if (!gpu.hidden && std::ranges::none_of(report.pairs, serves))
+    if (!gpu.hidden && !zero_copy_confidence(report, gpu))
       shortfalls.push_back(fmt::format("GPU {} has no zero-copy route", gpu.device.pci_address));
   }
   return shortfalls;

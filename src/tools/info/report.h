@@ -41,6 +41,9 @@ std::vector<md::Reason> judge_ucx(const Survey& survey);
 // Whether one of UCX's comma-separated lists, such as UCX_TLS, lets one of `names` through.
 bool list_allows(std::string_view list, const std::vector<std::string>& names);
 
+// That of the GPU's surest zero-copy route; empty if it has none.
+std::optional<Confidence> zero_copy_confidence(const Report& report, const GpuEntry& gpu);
+
 // What stands between the host and a zero-copy route for each GPU; empty if nothing does.
 std::vector<std::string> zero_copy_shortfalls(const Survey& survey, const Report& report);
 

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "base/host/text.h"
 #include "tools/info/report.h"
 
 namespace skua::info {
@@ -61,12 +60,11 @@ std::optional<Reason> judge_plugin(const Survey& survey, const UcxAnswer& ucx, c
 }
 
 std::optional<Reason> judge_search_path(const UcxAnswer& ucx) {
-  constexpr host::Version kFirstThatScans{1, 22, 0};
   const auto installed =
       std::ranges::find_if(ucx.plugins, [](const auto& plugin) { return !plugin.path.empty(); });
   if (installed == ucx.plugins.end()) return std::nullopt;
-  const bool scans = host::parse_version(ucx.version) >= kFirstThatScans;
-  if (scans && std::ranges::any_of(ucx.plugins, &PluginAnswer::on_ucx_path)) return std::nullopt;
+  const bool scans = searches_folders(ucx.version);
+  if (std::ranges::any_of(ucx.plugins, &PluginAnswer::on_ucx_path)) return std::nullopt;
   const std::string folder = installed->path.substr(0, installed->path.rfind('/'));
   return md::warning("plugins-not-on-path", "UCX by itself does not find skua's plugins in this environment",
                      scans ? fmt::format("export UCX_MODULE_DIR={}, or start jobs with skua_run", folder)

@@ -66,6 +66,9 @@ PluginAnswer load_plugin(const std::string& name, const std::vector<std::string>
     break;
   }
   if (answer.path.empty() || !start) return answer;
+  // libskua, preloaded by skua_run, serves where UCX searches no folders.
+  if (!searches_folders(std::string(ucx::built_version()))) answer.on_ucx_path = false;
+  if (dlopen(answer.path.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) answer.on_ucx_path = true;
 
   const auto library = Library::open(answer.path.c_str());
   ucs_status_t (*initialise)() = nullptr;
