@@ -12,7 +12,7 @@ namespace detail {
 template <class Endpoint, auto Method, class Outcome, class... Args>
 void bind(Outcome (*&slot)(uct_ep_h, Args...)) {
   slot = [](uct_ep_h endpoint, Args... args) {
-    return guarded([&]() -> Outcome { return (static_cast<Endpoint*>(endpoint)->*Method)(args...); });
+    return guarded([&]() -> Outcome { return (static_cast<Endpoint&>(*endpoint).*Method)(args...); });
   };
 }
 
