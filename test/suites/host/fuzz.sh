@@ -6,7 +6,7 @@ source "$(dirname "$0")/../lib.sh"
 # A function seed_NAME writes the inputs that NAME starts from.
 seed_kernel_config() {
     PYTHONPATH=$top/test/info python3 -Bc 'import tree; print(tree.config(move_notify=False), end="")' >plain
-    gzip <plain >gzip
+    gzip --keep plain
     iconv -t UTF-16 plain >utf-16
     echo '0000000000000000 T pci_p2pdma_distance_many' >symbols
 }
