@@ -9,4 +9,4 @@ libspill_la_LDFLAGS = -module -avoid-version -rpath /nowhere
 libspill_la_SOURCES = test/info/spill.cc
 
 EXTRA_DIST += test/fuzz/kernel_config.cc test/info/snapshot-format-1.tar.gz test/info/tree.py \
-	test/info/test_files.py test/info/test_hosts.py test/info/test_live.py
+	test/info/test_files.py test/info/test_hosts.py test/info/test_live.py test/info/trials.sh

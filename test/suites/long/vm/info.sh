@@ -1,0 +1,28 @@
+#!/bin/bash
+# Further outcomes of skua_info's trials.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../../lib.sh"
+# shellcheck source=test/info/trials.sh
+source "$top/test/info/trials.sh"
+
+# Gives the simulated AMD GPU a counter of spilled memory, in a /sys of its own.
+amd_with_counter() {
+    local folder=/sys/bus/pci/devices/0000:c1:00.0
+    # shellcheck disable=SC2016 # the inner shell expands it
+    SKUA_TEST_SPILL_COUNTER=$folder/mem_info_gtt_used unshare --mount sh -ec \
+        'mount -t tmpfs none "${1%/*}"; mkdir "$1"; echo 0 >"$SKUA_TEST_SPILL_COUNTER"; shift; exec "$@"' \
+        sh "$folder" "$top/contrib/with-build" --sim rocm env "$@"
+}
+
+check "this kernel rules out AMD's dma-buf" reports 'rxe0:1 staged inferred' 'p2pdma-off' 'peer-memory-missing' -- \
+    with_build --sim rocm env -u UCX_SKUA_KERNEL_CONFIG skua_info
+check "the probe verifies staging where the NIC imports no dma-buf" \
+    reports 'rxe0:1 staged verified' 'nic-no-dmabuf' -- cuda SKUA_SIM_NIC_DMABUF=0 skua_info --probe
+check "the probe sees that an AMD buffer stays in VRAM" \
+    reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES $' -- amd_with_counter skua_info --probe
+check_output "the probe names lost writes" 'path-fault.*bytes were wrong after an RDMA write' \
+    cuda SKUA_SIM_DROP_WRITES=1 skua_info --probe
+check_output "a crash in an export is a finding" 'trial-died.*exporting GPU memory crashed' \
+    cuda SKUA_SIM_FAIL=cuMemGetHandleForAddressRange=crash skua_info
+check "the probe sees that an AMD buffer leaves VRAM" reports 'rxe0:1 none' 'buffer-left-vram' -- \
+    amd_with_counter LD_PRELOAD="$build/.libs/libspill.so:$LD_PRELOAD" skua_info --probe
