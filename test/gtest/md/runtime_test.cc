@@ -231,6 +231,27 @@ TEST_P(Contract, AFullQueueKeepsEachBatchApart) {
   EXPECT_TRUE(intact(gpu.check_pattern(3)));
 }
 
+// Every value occurs at every position, so whatever marks a byte as missing is data too.
+TEST_P(Contract, AShortCopyToTheHostIsWholeWhenItIsReported) {
+  std::vector<std::byte> source(512);
+  for (std::size_t at = 0; at < source.size(); ++at) source[at] = static_cast<std::byte>(at);
+  Buffer gpu(GetParam().plain, source.size());
+  gpu.upload(0, source);
+  const Buffer host(Memory::host, source.size());
+  const auto pin = runtime->pin(allocation_of(gpu), host.data(), host.size());
+  const auto queue = runtime->create_queue(allocation_of(gpu), Direction::to_host);
+  ASSERT_TRUE(succeeded(pin) && succeeded(queue));
+  std::uint64_t batches = 0;
+  for (const std::size_t length : {1, 8, 200}) {
+    for (std::size_t at = 0; at < 256; ++at) {
+      const md::Copy copy{host.data(), (*pin)->gpu_address, number(gpu.data()) + at, length};
+      ASSERT_TRUE(succeeded((*queue)->submit({&copy, 1})));
+      ASSERT_TRUE(succeeded(md::wait_for(**queue, ++batches)));
+      ASSERT_EQ(std::memcmp(host.data(), &source[at], length), 0) << length << " bytes from " << at;
+    }
+  }
+}
+
 TEST_P(Contract, BlockingCopiesHaveLandedWhenTheyReturn) {
   for (const Memory kind : GetParam().kinds) {
     Buffer gpu(kind, kSpan);

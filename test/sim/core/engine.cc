@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <atomic>
 #include <condition_variable>
 #include <csignal>
 #include <cstring>
@@ -36,6 +37,12 @@ bool can_start(const Work& work) {
          (!work.may_start || work.may_start());
 }
 
+// A short copy lands byte by byte from its end, and a processor may watch it do so.
+void copy_piece(std::byte* to, const std::byte* from, std::size_t length) {
+  if (length > 256) return void(std::memmove(to, from, length));
+  while (length-- > 0) std::atomic_ref(to[length]).store(from[length], std::memory_order_release);
+}
+
 void run(Work& work) {
   for (const auto& other : work.after) work.failed |= other->failed;
   if (!work.pieces.empty() && injected_error("async", 1) != 0) work.failed = true;
@@ -45,7 +52,7 @@ void run(Work& work) {
     for (const Region* region : {to.region.get(), from.region.get()}) {
       if (region->released && region->on_host()) crash("host memory was unpinned under a copy in flight");
     }
-    std::memmove(to.bytes(), from.bytes(), to.length);
+    copy_piece(to.bytes(), from.bytes(), to.length);
   }
   work.pieces.clear();
   work.after.clear();
