@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "base/ucx/boundary.h"
 #include "md/registry/route_choice.h"
+#include "md/vendors.h"
 
 namespace skua::md {
 namespace {
@@ -85,10 +86,12 @@ void Registry::remove(Registration* registration, bool invalidate) {
 
 Result<Access> Registry::access(Registration& registration, std::uintptr_t address, std::size_t length) {
   const Range wanted{address, address + length};
-  if (!registration.range_.holds(wanted)) return outside(wanted, "their registration");
-  if (registration.fixed_access_ != nullptr) return *registration.fixed_access_;
+  if (registration.fixed_access_ != nullptr && registration.range_.holds(wanted)) {
+    return *registration.fixed_access_;
+  }
 
   const std::lock_guard lock(mutex_);
+  if (!stretch(registration, wanted)) return outside(wanted, "their registration");
   Binding& binding = current_binding(registration, wanted);
   if (!binding.range.holds(wanted)) return outside(wanted, "their GPU allocation");
   if (binding.refusal) return *binding.refusal;
@@ -97,13 +100,14 @@ Result<Access> Registry::access(Registration& registration, std::uintptr_t addre
 }
 
 Result<RemoteKey> Registry::key(Registration& registration, void* address, std::size_t length) {
+  std::unique_lock lock(mutex_, std::defer_lock);
+  if (registration.fixed_access_ == nullptr) lock.lock();
   Range wanted = registration.range_;
   if (const auto begin = reinterpret_cast<std::uintptr_t>(address);
       begin >= wanted.begin && begin < wanted.end) {
-    wanted = {begin, begin + std::clamp<std::size_t>(length, 1, wanted.end - begin)};
+    stretch(registration, {begin, begin + length});
+    wanted = {begin, begin + std::clamp<std::size_t>(length, 1, registration.range_.end - begin)};
   }
-  std::unique_lock lock(mutex_, std::defer_lock);
-  if (registration.fixed_access_ == nullptr) lock.lock();
   const Binding& binding = lock ? current_binding(registration, wanted) : *registration.bindings_.front();
   const Access& access = binding.access;
   return RemoteKey(access.route, access.direct, access.needs_flush,
@@ -150,6 +154,19 @@ void Registry::for_each_nic(const std::function<void(Nic&, const Settings&)>& vi
     const std::lock_guard lock(registry->mutex_);
     visit(*registry->nic_, registry->settings_);
   }
+}
+
+// Where UCX's cuda_cpy describes a buffer that spans VMM chunks, UCP registers only the first. So what this
+// side itself asks for may go on in further chunks. Gives whether the registration now holds `wanted`.
+bool Registry::stretch(Registration& registration, Range wanted) {
+  Range& range = registration.range_;
+  if (range.holds(wanted)) return true;
+  if (registration.fixed_access_ != nullptr || wanted.end < wanted.begin) return false;
+  if (wanted.begin < range.begin || wanted.begin >= range.end) return false;
+  const auto last = classify(reinterpret_cast<const void*>(wanted.end - 1));
+  if (!last || last->kind != MemoryKind::vmm || last->base < range.end) return false;
+  range.end = last->base + last->length;
+  return true;
 }
 
 // The binding may stop short of `wanted`, where the allocation does.

@@ -70,6 +70,7 @@ class Registry {
   const Settings& settings() const { return settings_; }
 
  private:
+  static bool stretch(Registration& registration, Range wanted);
   Binding& current_binding(Registration& registration, Range wanted);
   Binding& bind(Registration& registration, Range wanted, Range limits);
   void unbind(Binding& binding);

@@ -43,6 +43,14 @@ check "merely loaded, it takes no host traffic" host_traffic
 beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M; }
 check_output "chosen beside sm, it takes the GPU traffic" '"staged":3145728' beside_sm
 
+# UCX's own cuda_cpy loads once it finds NVML, and has UCP register a buffer's first VMM chunk only.
+after_cuda_cpy() {
+    UCX_TLS=skua_shm,cuda_copy,skua_cuda LD_LIBRARY_PATH=$build/stage/sim/nvml:$LD_LIBRARY_PATH \
+        transfer -t tag_bw,ucp_put_bw,ucp_get -m cuda-vmm -s 5M >"$scratch/rows"
+    (($(grep -c '"verified":true.*"staged":15728640' "$scratch/rows") == 3))
+}
+check "beside UCX's cuda_cpy, a buffer may span VMM chunks" after_cuda_cpy
+
 in_container() {
     UCX_TLS=skua_shm,skua_cuda unshare --mount bash -ec 'mount -t tmpfs -o size=64m none /dev/shm; "$@"; test -z "$(ls -A /dev/shm)"' - \
         "$build/confine" "$top/contrib/with-build" --sim cuda skua_perftest --local -t all -m cuda -s 8,5M -n 3 -w 0 --verify
