@@ -29,6 +29,7 @@ Exchange::Exchange(Link& link, const Case& setup, const Placement& placement)
       operation_(setup.test->operation),
       window_(window_of(setup)),
       registration_(nullptr, Unmap{link.context()}) {
+  link.expect_stream(!setup.test->ping_pong);
   const std::uint64_t slots = setup.verify ? window_.size() : 1;
   if (link.is_client() || setup.test->ping_pong) {
     outgoing_.emplace(setup, polls_last_byte() ? 2 : slots, placement.send, placement.device, kOutgoingGuard);

@@ -109,19 +109,21 @@ ucs_status_t Link::on_message(void* link, const void* header, std::size_t header
   return UCS_INPROGRESS;
 }
 
+void Link::expect_stream(bool stream) { parameters_.op_attr_mask = stream ? UCP_OP_ATTR_FLAG_MULTI_SEND : 0; }
+
 Request Link::send(Operation operation, std::span<const std::byte> from, const std::uint64_t& number) {
   if (operation == Operation::tag) {
     return started("ucp_tag_send_nbx",
-                   ucp_tag_send_nbx(endpoint_, from.data(), from.size(), kTag, &kNoParameters));
+                   ucp_tag_send_nbx(endpoint_, from.data(), from.size(), kTag, &parameters_));
   }
   return started("ucp_am_send_nbx", ucp_am_send_nbx(endpoint_, kAmId, &number, sizeof number, from.data(),
-                                                    from.size(), &kNoParameters));
+                                                    from.size(), &parameters_));
 }
 
 Request Link::receive(Operation operation, std::span<std::byte> to, std::uint64_t number) {
   if (operation == Operation::tag) {
-    return started("ucp_tag_recv_nbx", ucp_tag_recv_nbx(worker_.get(), to.data(), to.size(), kTag,
-                                                        ~ucp_tag_t{0}, &kNoParameters));
+    return started("ucp_tag_recv_nbx",
+                   ucp_tag_recv_nbx(worker_.get(), to.data(), to.size(), kTag, ~ucp_tag_t{0}, &parameters_));
   }
   // Active messages may overtake one another.
   auto found = arrivals_.end();
@@ -135,17 +137,16 @@ Request Link::receive(Operation operation, std::span<std::byte> to, std::uint64_
   if (arrival.length != to.size()) {
     throw std::runtime_error(fmt::format("a message of {} bytes arrived with {}", to.size(), arrival.length));
   }
-  return started("ucp_am_recv_data_nbx", ucp_am_recv_data_nbx(worker_.get(), arrival.descriptor, to.data(),
-                                                              to.size(), &kNoParameters));
+  return started("ucp_am_recv_data_nbx",
+                 ucp_am_recv_data_nbx(worker_.get(), arrival.descriptor, to.data(), to.size(), &parameters_));
 }
 
 Request Link::put(std::span<const std::byte> from, std::uint64_t address, ucp_rkey_h key) {
-  return started("ucp_put_nbx",
-                 ucp_put_nbx(endpoint_, from.data(), from.size(), address, key, &kNoParameters));
+  return started("ucp_put_nbx", ucp_put_nbx(endpoint_, from.data(), from.size(), address, key, &parameters_));
 }
 
 Request Link::get(std::span<std::byte> to, std::uint64_t address, ucp_rkey_h key) {
-  return started("ucp_get_nbx", ucp_get_nbx(endpoint_, to.data(), to.size(), address, key, &kNoParameters));
+  return started("ucp_get_nbx", ucp_get_nbx(endpoint_, to.data(), to.size(), address, key, &parameters_));
 }
 
 void Link::finish(Request& request) {

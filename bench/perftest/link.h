@@ -38,6 +38,9 @@ class Link {
   ucp_context_h context() const { return context_.get(); }
   ucp_ep_h endpoint() const { return endpoint_; }
 
+  // As ucx_perftest does, tells UCP to choose its protocols for bandwidth and not for latency.
+  void expect_stream(bool stream);
+
   // Messages are numbered, and received in that order.
   Request send(Operation operation, std::span<const std::byte> from, const std::uint64_t& number);
   Request receive(Operation operation, std::span<std::byte> to, std::uint64_t number);
@@ -85,6 +88,7 @@ class Link {
   Owned<ucp_worker_h, ucp_worker_destroy> worker_;
   ucp_ep_h endpoint_ = nullptr;
   ucs_status_t endpoint_status_ = UCS_OK;
+  ucp_request_param_t parameters_{};
   std::deque<Arrival> arrivals_;
   std::uint64_t idle_polls_ = 0;
   Clock::time_point idle_since_;

@@ -7,7 +7,6 @@
 #include <numeric>
 #include <optional>
 
-#include "md/cuda/arrival_watch.h"
 #include "md/cuda/stall_watch.h"
 #include "md/cuda/stream.h"
 
@@ -57,9 +56,6 @@ class Queue final : public CopyQueue {
   Direction direction_;
   Strategy strategy_;
   Stream stream_;
-  ArrivalWatch arrival_;
-  std::uint64_t watched_batch_ = 0;
-  std::uint64_t finished_ = 0;  // may be ahead of the stream's count
   StallWatch stalls_;
   std::optional<Clock::time_point> timed_since_;  // of the oldest unfinished batch
   std::optional<Error> broken_;
@@ -88,19 +84,11 @@ Result<> Queue::open() {
 
 Result<> Queue::submit(std::span<const Copy> batch) {
   if (broken_) return *broken_;
-  while (stream_.in_flight() == kMaxInFlight && stream_.finished() < finished_) SKUA_TRY(finished());
   if (batch.size() > kMaxBatch || stream_.in_flight() == kMaxInFlight) {
     return fail(UCS_ERR_EXCEEDS_LIMIT, "too many copies for one queue");
   }
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
-  const std::uint64_t number = stream_.finished() + stream_.in_flight();
-  const bool watched =
-      number == finished_ && batch.size() == 1 && batch[0].length <= strategy_.max_watched_bytes;
-  if (watched) {
-    arrival_.watch({batch[0].host, batch[0].length});
-    watched_batch_ = number;
-  }
   auto started = start(batch);
   if (!started && started.error().status == UCS_ERR_INVALID_PARAM && strategy_.max_word_bytes != 0) {
     // Which memory stream writes reach is not documented. Copying the same bytes twice does no harm.
@@ -109,7 +97,6 @@ Result<> Queue::submit(std::span<const Copy> batch) {
     started = start(batch);
   }
   if (!started) {
-    if (watched) arrival_.stop();
     timed_since_.reset();
     stream_.wait();
   }
@@ -117,6 +104,10 @@ Result<> Queue::submit(std::span<const Copy> batch) {
 }
 
 Result<> Queue::start(std::span<const Copy> copies) {
+  SKUA_TRY(stream_.stop_watching());
+  if (stream_.in_flight() == 0 && copies.size() == 1 && copies[0].length <= strategy_.max_watched_bytes) {
+    return stream_.start_watched(copies[0]);
+  }
   std::size_t row_space = wants_rows(copies) ? kRowBytesPerBatch : 0;
   Batch batch;
   for (const Copy& copy : copies) {
@@ -231,9 +222,7 @@ Result<std::uint64_t> Queue::finished() {
     stalls_.plain_copy_took(Clock::now() - *timed_since_);
     timed_since_.reset();
   }
-  if (stream_.finished() > watched_batch_) arrival_.stop();
-  if (arrival_.has_arrived()) finished_ = watched_batch_ + 1;
-  return finished_ = std::max(finished_, stream_.finished());
+  return stream_.finished();
 }
 
 }  // namespace

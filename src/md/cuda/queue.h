@@ -16,9 +16,9 @@ struct Strategy {
   std::size_t max_row_bytes = std::size_t{24} << 10;  // up to here, others may become two rows
   std::size_t max_row_copies = 4;                     // more of them in a batch are cheaper in one call
   bool always_rows = false;                           // and not only after a plain copy has stalled
-  std::size_t max_watched_bytes = 256;  // up to here, a lone copy to the host is seen by its bytes
-  bool batch_call = true;               // plain copies share one call
-  bool flag = true;                     // a batch ends in a stream write to pinned memory, not in an event,
+  std::size_t max_watched_bytes = 64;  // up to here, a lone copy to the host is seen by its bytes
+  bool batch_call = true;              // plain copies share one call
+  bool flag = true;                    // a batch ends in a stream write to pinned memory, not in an event,
   std::size_t least_event_bytes = std::size_t{64} << 10;  // unless it is this long and follows another
 };
 

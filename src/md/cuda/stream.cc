@@ -9,6 +9,9 @@ namespace {
 constexpr unsigned kPollsPerClockRead = 16;
 constexpr auto kQueryInterval = std::chrono::microseconds(200);
 
+// A watched copy lands within this. One that has not been seen by then probably holds the mark.
+constexpr auto kWatchTime = std::chrono::microseconds(6);
+
 CUresult unless_busy(CUresult state) { return state == CUDA_ERROR_NOT_READY ? CUDA_SUCCESS : state; }
 
 }  // namespace
@@ -60,16 +63,49 @@ Result<> Stream::end_with_flag(std::span<CUstreamBatchMemOpParams> writes) {
 }
 
 Result<> Stream::end_with_event() {
-  Slot& slot = slots_[slot_of(submitted_)];
-  if (slot.event == nullptr)
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventCreate, &slot.event, CU_EVENT_DISABLE_TIMING));
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventRecord, slot.event, stream_));
-  slot.ends_in_event = true;
+  SKUA_TRY(record_event(slots_[slot_of(submitted_)]));
   ++submitted_;
   return {};
 }
 
+Result<> Stream::record_event(Slot& slot) {
+  if (slot.event == nullptr)
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventCreate, &slot.event, CU_EVENT_DISABLE_TIMING));
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuEventRecord, slot.event, stream_));
+  slot.ends_in_event = true;
+  return {};
+}
+
+Result<> Stream::start_watched(const Copy& copy) {
+  const ArrivalWatch watch({copy.host, copy.length});
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, copy.host_on_gpu, copy.device, copy.length, stream_));
+  watch_ = watch;
+  next_query_ = std::chrono::steady_clock::now() + kWatchTime;
+  ++submitted_;
+  return {};
+}
+
+Result<> Stream::stop_watching() {
+  if (!watch_) return {};
+  SKUA_TRY(record_event(slots_[slot_of(finished_)]));
+  watch_.reset();
+  return {};
+}
+
+Result<> Stream::poll_watched() {
+  if (!watch_->has_arrived()) {
+    if (std::chrono::steady_clock::now() < next_query_) return {};
+    const auto idle = is_idle();
+    SKUA_TRY(idle);
+    if (!*idle) return {};
+  }
+  watch_.reset();
+  ++finished_;
+  return {};
+}
+
 Result<> Stream::poll() {
+  if (watch_) return poll_watched();
   for (; finished_ < submitted_; ++finished_, idle_polls_ = 0) {
     const Slot& slot = slots_[slot_of(finished_)];
     if (slot.ends_in_event) {
@@ -88,10 +124,17 @@ Result<> Stream::check_for_failure() {
   if (idle_polls_ == kPollsPerClockRead) next_query_ = now + kQueryInterval;
   if (now < next_query_) return {};
   next_query_ = now + kQueryInterval;
+  SKUA_TRY(is_idle());
+  return {};
+}
+
+Result<bool> Stream::is_idle() const {
   if (!context_.alive(driver_)) return fail(UCS_ERR_IO_ERROR, "the CUDA context went away during a copy");
   const ContextScope scope(driver_, context_.handle);
   SKUA_TRY(scope);
-  return driver_.check("a copy (cuStreamQuery)", unless_busy(driver_.cuStreamQuery(stream_)));
+  const CUresult state = driver_.cuStreamQuery(stream_);
+  SKUA_TRY(driver_.check("a copy (cuStreamQuery)", unless_busy(state)));
+  return state == CUDA_SUCCESS;
 }
 
 }  // namespace skua::md::cuda

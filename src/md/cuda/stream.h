@@ -3,8 +3,10 @@
 #include <array>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <span>
 
+#include "md/cuda/arrival_watch.h"
 #include "md/cuda/driver.h"
 #include "md/runtime.h"
 
@@ -40,6 +42,12 @@ class Stream {
   Result<> end_with_flag(std::span<CUstreamBatchMemOpParams> writes);
   Result<> end_with_event();
 
+  // A batch of one short copy to the host, on an idle stream, that needs neither: see ArrivalWatch.
+  Result<> start_watched(const Copy& copy);
+
+  // Before the next batch: an unfinished watched copy gets its event after all.
+  Result<> stop_watching();
+
   Result<> poll();
   void wait() const { driver_.cuStreamSynchronize(stream_); }
 
@@ -56,7 +64,10 @@ class Stream {
   std::uint32_t* flag_of(std::uint64_t batch) const {
     return reinterpret_cast<std::uint32_t*>(pinned_ + slot_of(batch) * kFlagStride);
   }
+  Result<> record_event(Slot& slot);
+  Result<> poll_watched();
   Result<> check_for_failure();
+  Result<bool> is_idle() const;
 
   const Driver& driver_;
   Context context_;
@@ -66,6 +77,7 @@ class Stream {
   std::size_t scratch_bytes_ = 0;
   std::uint64_t submitted_ = 0;
   std::uint64_t finished_ = 0;
+  std::optional<ArrivalWatch> watch_;
   unsigned idle_polls_ = 0;
   std::chrono::steady_clock::time_point next_query_;
 };

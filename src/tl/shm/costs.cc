@@ -11,7 +11,7 @@ constexpr double kRingBandwidth = 12e9;
 constexpr double kRequestOverhead = 150e-9;
 constexpr double kHostZcopyOverhead = 1.5e-6;  // it saves no copy, so it pays only for long messages
 constexpr double kHostBandwidth = 9e9;
-constexpr double kGpuCopyLatency = 2e-6;
+constexpr double kGpuCopyLatency = 6e-6;  // as the copy transport's, or UCP would go by way of that
 constexpr double kGpuBandwidth = 28e9;
 
 // Worse than TCP's, so that every stock transport is preferred for messages.

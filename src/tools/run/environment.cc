@@ -20,6 +20,8 @@ struct Default {
 
 constexpr Default kMpiDefaults[] = {
     {"OMPI_MCA_pml", "ucx"},
+    // As in Open MPI 5: small non-blocking GPU messages then share their copies.
+    {"OMPI_MCA_pml_ucx_multi_send_nb", "1"},
     // Open MPI 4's UCX component makes no shared windows, so sm stays, behind it.
     {"OMPI_MCA_osc", "ucx,sm"},
     {"OMPI_MCA_osc_ucx_priority", "101"},
