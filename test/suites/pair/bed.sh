@@ -10,6 +10,7 @@ remote_status() {
     [[ $status == 7 && $output == $'node2\na  b' ]]
 }
 check "rsh passes output and exit status" remote_status
+check_output "a remote command ignores no signal" '^SigIgn:\s+0+$' "$rsh" node2 grep SigIgn /proc/self/status
 
 between_machines() {
     "$rsh" node2 ibv_rc_pingpong -g 1 -n 10 -e &
