@@ -7,7 +7,7 @@ check_gtest "the C interface" with_build --sim cuda,rocm env -u UCX_MODULE_DIR "
 
 exports_its_header() {
     diff <(grep -oE '\bskua_[a-z_]+\(' "$top/src/api/skua.h" | sed 's/(/@@SKUA_0.1/' | sort -u) \
-        <(nm -D --defined-only "$build/stage/lib/libskua.so.0" | awk '$2 != "A" { print $3 }' | sort)
+        <(nm -D --defined-only --extern-only "$build/stage/lib/libskua.so.0" | awk '$2 != "A" { print $3 }' | sort)
 }
 check "it exports the header's functions, versioned, and nothing else" exports_its_header
 
