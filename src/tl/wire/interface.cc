@@ -73,6 +73,11 @@ ucs_status_t Interface::flush(unsigned /*flags*/) {
   const bool busy =
       std::ranges::any_of(staging_, [](const Endpoint* endpoint) { return endpoint->is_staging(); });
   if (busy) return UCS_INPROGRESS;
+  // UCP takes its worker for flushed once the interfaces are, so its queued requests count as under way.
+  const auto has_queued = [](const Endpoint* endpoint) {
+    return !endpoint->pending_.empty() && !endpoint->reported_ && !endpoint->destroyed_;
+  };
+  if (!attending_.empty() || std::ranges::any_of(attention_, has_queued)) return UCS_INPROGRESS;
   for (Endpoint* endpoint : staging_) {
     if (endpoint->link_ == nullptr || endpoint->failure_ != UCS_OK) continue;
     if (const ucs_status_t status = endpoint->link_->take_unreported_error(); status != UCS_OK) return status;

@@ -173,6 +173,25 @@ TEST_F(Transport, MessagesKeepTheirOrderThroughThePendingQueue) {
   EXPECT_TRUE(until([&] { return received == kCount; }));
 }
 
+// UCP asks only the interfaces whether a worker is flushed, also while its own requests are queued.
+TEST_F(Transport, AnInterfaceFlushWaitsForThePendingQueue) {
+  b->on_message = [](std::span<const std::byte>) {};
+  for (const char* cause : {"connecting", "no room"}) {
+    SCOPED_TRACE(cause);
+    Sender sender{{}, endpoint, &a.attributes, 0};
+    sender.func = [](uct_pending_req_t* request) {
+      const ucs_status_t status = static_cast<Sender*>(request)->send();
+      if (status == UCS_OK) request->func = nullptr;
+      return status;
+    };
+    while (sender.send() == UCS_OK) continue;
+    ASSERT_EQ(uct_ep_pending_add(endpoint, &sender, 0), UCS_OK);
+    EXPECT_TRUE(until([&] { return uct_iface_flush(a.interface, 0, nullptr) == UCS_OK; }));
+    EXPECT_EQ(sender.func, nullptr);
+    uct_ep_pending_purge(endpoint, nullptr, nullptr);
+  }
+}
+
 TEST_F(Transport, NothingOvertakesAStagedPutAfterAFence) {
   Guarded& local = buffer(gpu_memory(), 3 * kMiB);
   Guarded& remote = buffer(staged_memory(), local.size());
