@@ -2,8 +2,8 @@
 
 #include <cstddef>
 #include <list>
-#include <map>
 #include <memory>
+#include <unordered_map>
 
 #include "md/registry/binding.h"
 
@@ -31,7 +31,10 @@ class IdleCache {
 
  private:
   using Ages = std::list<std::shared_ptr<Binding>>;
-  using Index = std::map<Range, Ages::iterator>;
+  struct Hash {
+    std::size_t operator()(Range range) const noexcept { return range.begin * 31 + range.end; }
+  };
+  using Index = std::unordered_map<Range, Ages::iterator, Hash>;
 
   std::shared_ptr<Binding> remove(Index::iterator entry);
 
