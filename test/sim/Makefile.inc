@@ -4,7 +4,7 @@ EXTRA_DIST += .ci/run .clang-format .clang-tidy docs/testing.md test/suites \
 if HAVE_SIM
 # Listed as programs, these libraries are linked in place under their real names, and never installed.
 SIMULATORS = \
-	stage/sim/libskuasim.so stage/sim/libskuasimverbs.so \
+	stage/sim/libskuasim.so stage/sim/libskuasimverbs.so stage/sim/liblargepages.so \
 	stage/sim/cuda/libcuda.so.1 stage/sim/cuda/libcudart.so.13 \
 	stage/sim/nvml/libnvidia-ml.so.1 \
 	stage/sim/rocm/libhsa-runtime64.so.1 stage/sim/rocm/libamdhip64.so
@@ -46,6 +46,10 @@ stage_sim_rocm_libhsa_runtime64_so_1_SOURCES = test/sim/rocm/agents.cc test/sim/
 stage_sim_rocm_libamdhip64_so_LINK = $(SIM_LINK)
 stage_sim_rocm_libamdhip64_so_LDADD = stage/sim/rocm/libhsa-runtime64.so.1 stage/sim/libskuasim.so
 stage_sim_rocm_libamdhip64_so_SOURCES = test/sim/rocm/hip.cc
+
+test/sim/large_pages.o: CXXFLAGS += -fno-sanitize=all
+stage_sim_liblargepages_so_LINK = $(SIM_LINK) -fno-sanitize=all
+stage_sim_liblargepages_so_SOURCES = test/sim/large_pages.cc
 
 # Every process of the virtual machine loads the interposer, so it does without libstdc++ and sanitizers.
 test/sim/verbs.o: CXXFLAGS += -O2 -fno-exceptions -fno-sanitize=all

@@ -30,6 +30,11 @@ check "VMM to pool memory, with sleeping workers" transfer cuda-vmm cuda-pool -E
 UCX_MODULES=^cuda check "CUDA without UCX's CUDA modules" transfer cuda cuda-managed
 SKUA_SIM_CUDA_VERSION=11040 check "an old CUDA driver" transfer cuda cuda
 
+with_large_pages() { LD_PRELOAD=$sim/liblargepages.so ASAN_OPTIONS=verify_asan_link_order=0:${ASAN_OPTIONS-} "$@"; }
+check_gtest "exports with 64 KiB pages" \
+    with_large_pages with_build --sim cuda,rocm "$build/gpu_test" --gtest_filter='*Exports*:*Dmabuf*/cuda'
+UCX_TLS=skua_shm,skua_cuda,skua_rocm check "transfers with 64 KiB pages" with_large_pages transfer cuda rocm
+
 cache_is() { # SETTING WITH_BUILD_OPTION...
     UCX_LOG_LEVEL=diag with_build "${@:2}" ucx_info -p -u t >"$scratch/log" 2>&1
     grep -q skua_cuda "$scratch/log"
