@@ -4,6 +4,7 @@ libskuacore_la_SOURCES += \
 	src/md/gpu_domain.cc src/md/gpu_domain.h \
 	src/md/host_registration.cc src/md/host_registration.h \
 	src/md/blocking_copier.cc src/md/blocking_copier.h \
+	src/md/bounce_buffer.cc src/md/bounce_buffer.h \
 	src/md/fork.cc src/md/fork.h \
 	src/md/shared_pins.cc src/md/shared_pins.h \
 	src/md/symbols.h

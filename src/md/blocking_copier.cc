@@ -1,13 +1,13 @@
 #include "md/blocking_copier.h"
 
 #include <sched.h>
-#include <sys/mman.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <cstring>
+#include <optional>
 
 #include "base/log.h"
+#include "md/bounce_buffer.h"
 
 namespace skua::md {
 namespace {
@@ -15,13 +15,8 @@ namespace {
 // While the GPU copies one slot, the CPU fills or drains the others.
 constexpr std::size_t kSlots = 4;
 constexpr std::size_t kSlotBytes = std::size_t{128} << 10;
-constexpr std::size_t kBounceBytes = kSlots * kSlotBytes;
 constexpr std::size_t kMaxIdleLanes = 32;
 constexpr unsigned kSpinsPerYield = 1U << 14;
-
-struct Unmap {
-  void operator()(std::byte* bounce) const { munmap(bounce, kBounceBytes); }
-};
 
 }  // namespace
 
@@ -39,13 +34,9 @@ class BlockingCopier::Lane {
   Lane(const Allocation& user, Direction direction) : context_(user.context), direction_(direction) {}
 
   Result<> open(const Allocation& user) {
-    // Shared, because after a fork() copy-on-write could part private pages from their pins.
-    void* bounce = mmap(nullptr, kBounceBytes, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
-    if (bounce == MAP_FAILED) return system_failure("mmap of a bounce buffer", errno);
-    bounce_.reset(static_cast<std::byte*>(bounce));
-    auto pin = user.runtime->pin(user, bounce, kBounceBytes);
-    SKUA_TRY(pin);
-    pin_ = std::move(*pin);
+    auto bounce = BounceBuffer::create(user, kSlots * kSlotBytes);
+    SKUA_TRY(bounce);
+    bounce_.emplace(std::move(*bounce));
     auto queue = user.runtime->create_queue(user, direction_);
     SKUA_TRY(queue);
     queue_ = std::move(*queue);
@@ -59,9 +50,8 @@ class BlockingCopier::Lane {
   Result<> copy(std::byte* host, std::uintptr_t device, std::size_t length) {
     const std::size_t pieces = (length + kSlotBytes - 1) / kSlotBytes;
     const auto piece = [&](std::size_t index) {
-      const std::size_t slot = index % kSlots * kSlotBytes;
-      return Copy{bounce_.get() + slot, pin_->gpu_address + slot, device + index * kSlotBytes,
-                  std::min(kSlotBytes, length - index * kSlotBytes)};
+      return bounce_->copy(index % kSlots * kSlotBytes, device + index * kSlotBytes,
+                           std::min(kSlotBytes, length - index * kSlotBytes));
     };
     for (std::size_t started = 0, done = 0; done < pieces; ++done) {
       for (; started < std::min(pieces, done + kSlots); ++started) {
@@ -81,8 +71,7 @@ class BlockingCopier::Lane {
   std::uint64_t context_;
   Direction direction_;
   std::uint64_t awaited_ = 0;
-  std::unique_ptr<std::byte, Unmap> bounce_;
-  std::unique_ptr<PinnedRange> pin_;
+  std::optional<BounceBuffer> bounce_;
   std::unique_ptr<CopyQueue> queue_;
 };
 

@@ -4,6 +4,7 @@ include src/tl/rc/Makefile.inc
 libskuacore_la_SOURCES += \
 	src/tl/stage/copier.cc src/tl/stage/copier.h \
 	src/tl/stage/engine.cc src/tl/stage/engine.h \
+	src/tl/stage/gatherer.cc src/tl/stage/gatherer.h \
 	src/tl/stage/initiator.cc src/tl/stage/initiator.h \
 	src/tl/stage/link.h \
 	src/tl/stage/message.cc src/tl/stage/message.h \

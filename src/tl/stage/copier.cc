@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "base/log.h"
 
@@ -34,6 +35,7 @@ void Copier::add(CopyJob& job, const md::Allocation& user, md::Direction directi
     return;
   }
   job.copy = {pool.at(offset), *on_gpu, device, length};
+  job.user = user;
   lane->waiting.push(job);
   lane->waiting_bytes += length;
 }
@@ -66,8 +68,10 @@ void Copier::poll() {
     }
     lane.batches_finished = *finished;
     while (!lane.running.empty() && lane.running.front().batch < *finished) {
-      lane.running_bytes -= lane.running.front().copy.length;
-      finish(lane.running.pop(), UCS_OK);
+      CopyJob& job = lane.running.pop();
+      lane.running_bytes -= job.copy.length;
+      if (job.gathered != nullptr) std::memcpy(job.copy.host, job.gathered, job.copy.length);
+      finish(job, UCS_OK);
     }
   }
 }
@@ -109,13 +113,23 @@ void Copier::submit_batch(Lane& lane, std::size_t batch_bytes) {
     jobs.push(job);
   }
   lane.waiting_bytes -= bytes;
-  if (const Result<> submitted = lane.queue->submit({copies.data(), jobs.size()}); !submitted) {
+  std::span<const md::Copy> batch(copies.data(), jobs.size());
+  std::optional<md::Copy> whole;
+  if (lane.direction == md::Direction::to_host) {
+    whole = lane.gatherer.gather(batch, jobs.front().user, lane.batches_submitted, lane.batches_finished);
+  }
+  if (const Result<> submitted = lane.queue->submit(whole ? std::span<const md::Copy>(&*whole, 1) : batch);
+      !submitted) {
     finish_all(jobs, report(submitted.error()));
     return;
   }
   ++lane.batches_submitted;
   lane.running_bytes += bytes;
-  while (!jobs.empty()) lane.running.push(jobs.pop());
+  while (!jobs.empty()) {
+    CopyJob& job = jobs.pop();
+    job.gathered = whole ? whole->host + (job.copy.device - whole->device) : nullptr;
+    lane.running.push(job);
+  }
 }
 
 void Copier::finish(CopyJob& job, ucs_status_t status) {

@@ -8,6 +8,7 @@
 
 #include "base/queue.h"
 #include "md/runtime.h"
+#include "tl/stage/gatherer.h"
 #include "tl/stage/pool.h"
 
 namespace skua::stage {
@@ -15,6 +16,8 @@ namespace skua::stage {
 struct CopyJob {
   CopyJob* next = nullptr;
   md::Copy copy{};
+  md::Allocation user;
+  const std::byte* gathered = nullptr;  // where its bytes land instead, to be copied on by the processor
   std::uint64_t batch = 0;
   ucs_status_t status = UCS_OK;
 };
@@ -40,6 +43,7 @@ class Copier {
     const md::Runtime* runtime;
     std::uint64_t context;
     md::Direction direction;
+    Gatherer gatherer = {};
     std::unique_ptr<md::CopyQueue> queue = {};  // null after a failure
     Queue<CopyJob> waiting = {};
     Queue<CopyJob> running = {};

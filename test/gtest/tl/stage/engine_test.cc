@@ -190,6 +190,30 @@ TEST_P(Engine, SmallCopiesShareABatch) {
   for (const Operation& operation : operations) EXPECT_TRUE(succeeds(operation));
 }
 
+TEST_P(Engine, NeighboursLeaveTheGpuInOneCopyAndArriveApart) {
+  constexpr std::size_t kSlice = 37;
+  constexpr std::size_t kSlices = 2000;
+  const Buffer from(a, Place::unexportable_gpu, kSlices * kSlice);
+  const Buffer to(b, Place::host, kSlices * kSlice);
+  bench::write_pattern(from.bytes(), 9);
+  ModelGpu::get().copies_until_failure = kSlices / 2;
+  // All but the last byte of each slice, in bursts that overlap each other in time.
+  for (std::size_t slice = 0; slice < kSlices; ++slice) {
+    const std::size_t at = (slice ^ 5) * kSlice;
+    ASSERT_EQ(
+        a.engine.put(link, {from.address + at, kSlice - 1, from.access}, {to.address + at, to.key}, nullptr),
+        UCS_INPROGRESS);
+    if (slice % 7 == 0) network.run_until([] { return false; }, network.random() % 20);
+    if (slice % 500 == 499) {
+      ASSERT_TRUE(network.run_until([&] { return !link.has_transfers(); }));
+    }
+  }
+  ASSERT_EQ(link.take_unreported_error(), UCS_OK);
+  for (std::size_t at = 0; at < to.length; ++at) {
+    ASSERT_EQ(to.bytes()[at], at % kSlice == kSlice - 1 ? kUntouched : from.bytes()[at]) << at;
+  }
+}
+
 TEST_P(Engine, StalledPeersLeaveRoomForTheOthers) {
   for (int i = 0; i < 16; ++i) {
     ModelNode& deaf = network.add_node(64 * kKiB);
