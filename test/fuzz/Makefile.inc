@@ -2,7 +2,8 @@
 # with the product's sources in NAME_FUZZED. test/fuzz/NAME.dict, if there is one, gives it tokens.
 FUZZERS = formats kernel_config
 kernel_config_FUZZED = src/base/host/kernel_parsers.cc src/base/host/text.cc
-formats_FUZZED = src/base/result.cc src/md/registry/remote_key.cc src/tl/shm/format.cc src/tl/stage/message.cc
+formats_FUZZED = src/base/result.cc src/md/registry/remote_key.cc \
+	src/base/host/gid.cc src/tl/rc/format.cc src/tl/shm/format.cc src/tl/stage/message.cc
 
 FUZZ_CXX = clang++
 FUZZ_FLAGS = -std=c++20 -O0 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all

@@ -1,4 +1,4 @@
-// What a peer sends to the staging engine and to skua_shm. Whatever a decoder accepts must keep to its
+// What a peer sends to the staging engine and to the wires. Whatever a decoder accepts must keep to its
 // limits, and must encode to the very bytes that it came from.
 #include <algorithm>
 #include <array>
@@ -8,6 +8,7 @@
 
 #include "md/registry/remote_key.h"
 #include "require.h"
+#include "tl/rc/format.h"
 #include "tl/shm/format.h"
 #include "tl/shm/ring.h"
 #include "tl/stage/message.h"
@@ -59,6 +60,27 @@ void try_notice(Bytes input) {
   if (accepted(notice)) SKUA_REQUIRE(same(shm::encode(*notice), input));
 }
 
+template <class Format>
+void try_rc(Bytes input) {
+  const auto decoded = Format::decode(input);
+  if (accepted(decoded)) SKUA_REQUIRE(same(decoded->encode(), input));
+}
+
+// Chance seldom finds three headers in one input, so here it is laid over a handshake that is right.
+void try_changed_handshake(Bytes input) {
+  auto bytes = rc::Handshake{.interface = {2}, .terms = {2, 0, 1, 1, 2}}.encode();
+  for (; input.size() >= 2; input = input.subspan(2)) {
+    bytes[std::to_integer<std::size_t>(input[0]) % bytes.size()] = input[1];
+  }
+  try_rc<rc::Handshake>(bytes);
+  const auto handshake = rc::Handshake::decode(bytes);
+  if (!handshake) return;
+  SKUA_REQUIRE(handshake->status <= UCS_OK && handshake->status != UCS_ERR_NO_RESOURCE);
+  const rc::Terms& terms = handshake->terms;
+  SKUA_REQUIRE(handshake->kind > rc::Handshake::Kind::accept ||
+               (terms.credits >= 2 && terms.read_depth >= 1 && terms.mtu >= 1 && terms.mtu <= 5));
+}
+
 // The peer can write anything to a ring's memory at any time. Here each word of the input becomes the header
 // of the next line, and the count of consumed bytes.
 void try_ring(Bytes input) {
@@ -95,7 +117,8 @@ void try_ring(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace skua;
-  for (const auto attempt : {try_key, try_message, try_address, try_notice, try_ring}) {
+  for (const auto attempt : {try_key, try_message, try_address, try_notice, try_ring, try_rc<rc::PortAddress>,
+                             try_rc<rc::InterfaceAddress>, try_rc<rc::Handshake>, try_changed_handshake}) {
     attempt(std::as_bytes(std::span(data, size)));
   }
   return 0;

@@ -247,5 +247,10 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
 }
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
-  FORWARD_OR_MINUS_ONE(ibv_get_async_event, context, event);
+  if (injected(__func__, EIO) != 0 || REAL(ibv_get_async_event)(context, event) != 0) return -1;
+  // Soft-RoCE never reports its own death, so a harmless event can stand in.
+  if (event->event_type == IBV_EVENT_GID_CHANGE && injected("device_fatal", EIO) != 0) {
+    event->event_type = IBV_EVENT_DEVICE_FATAL;
+  }
+  return 0;
 }

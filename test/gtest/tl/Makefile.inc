@@ -3,7 +3,7 @@ stage_test_CPPFLAGS = $(TEST_CPPFLAGS)
 stage_test_LDFLAGS = $(TEST_LINK_FLAGS)
 stage_test_LDADD = libbenchmemory.la $(TEST_LIBS)
 stage_test_SOURCES = \
-	src/tl/shm/format.cc \
+	src/tl/rc/format.cc src/tl/shm/format.cc \
 	test/gtest/md/registry/registry_test.cc \
 	test/gtest/support/completion.h \
 	test/gtest/support/log_capture.h \
@@ -24,7 +24,19 @@ wire_test_SOURCES = \
 	test/gtest/tl/wire/remote_rank.cc test/gtest/tl/wire/remote_rank.h \
 	test/gtest/tl/wire/scale_test.cc \
 	test/gtest/tl/wire/transport_test.cc \
+	test/gtest/tl/wire/uct_pair.h \
 	test/gtest/tl/wire/uct_side.cc test/gtest/tl/wire/uct_side.h
+
+check_PROGRAMS += rc_test
+rc_test_CPPFLAGS = $(TEST_CPPFLAGS)
+rc_test_LDFLAGS = $(TEST_LINK_FLAGS)
+rc_test_LDADD = libbenchmemory.la -luct -lucs -lgtest_main $(GTEST_LIBS)
+rc_test_SOURCES = \
+	test/gtest/tl/rc/bed.h \
+	test/gtest/tl/rc/faults_test.cc \
+	test/gtest/tl/rc/operations_test.cc \
+	test/gtest/tl/rc/routes_test.cc \
+	test/gtest/tl/wire/uct_side.cc
 
 check_PROGRAMS += confine
 confine_SOURCES = test/confine.cc

@@ -5,6 +5,7 @@
 #include <random>
 
 #include "md/registry/remote_key.h"
+#include "tl/rc/format.h"
 #include "tl/shm/format.h"
 #include "tl/shm/ring.h"
 #include "tl/stage/message.h"
@@ -45,6 +46,66 @@ TEST(Formats, RemoteKey) {
     damaged[at] = static_cast<std::byte>(value);
     EXPECT_FALSE(md::RemoteKey::unpack(damaged.data())) << at << " " << value;
   }
+}
+
+rc::PortAddress port_at(rc::Network network, const char* gid, std::uint16_t partition = 0xffff) {
+  return {network, 0x0102, host::parse_gid(gid).value_or(host::GidAddress{}), partition};
+}
+
+TEST(Formats, RcAddressesAndHandshake) {
+  const rc::PortAddress port = port_at(rc::Network::roce_v2, "::ffff:192.0.2.1", 0x8003);
+  const std::string port_hex = "500103020100000000000000000000ffffc00002010380";
+  EXPECT_EQ(hex(port.encode()), port_hex);
+  expect_only_whole(port.encode(), 1, rc::PortAddress::decode);
+
+  const rc::InterfaceAddress interface { 0x112233, 0x0102030405060708, 0x1112131415161718 };
+  const std::string interface_hex = "49013322110008070605040302011817161514131211";
+  EXPECT_EQ(hex(interface.encode()), interface_hex);
+  expect_only_whole(interface.encode(), 1, rc::InterfaceAddress::decode);
+
+  const rc::Handshake call{.recipient = 0xa1,
+                           .connection = 0xb2,
+                           .port = port,
+                           .interface = interface,
+                           .terms = {0x10, 0x20, 5, 4, 128, true, 0xc3, 0xc4, 0xd5, 0xd6}};
+  EXPECT_EQ(hex(call.encode()),
+            "48010100a100000000000000b200000000000000" + port_hex + interface_hex +
+                "10000000200000000504800001c300000000000000c4000000d500000000000000d6000000");
+  EXPECT_EQ(*rc::Handshake::decode(call.encode()), call);
+  expect_only_whole(call.encode(), 1, rc::Handshake::decode);
+  // Kind, status, network, queue pairs, first packet, MTU, read depth, credits and a truth value.
+  for (const auto& [at, value] : {std::pair{2, 0},
+                                  {2, 3},
+                                  {2, 5},
+                                  {3, 3},
+                                  {22, 4},
+                                  {48, 1},
+                                  {65, 1},
+                                  {72, 1},
+                                  {73, 0},
+                                  {73, 6},
+                                  {74, 0},
+                                  {75, 1},
+                                  {77, 2}}) {
+    auto damaged = call.encode();
+    damaged[at] = static_cast<std::byte>(value);
+    EXPECT_FALSE(rc::Handshake::decode(damaged)) << at << " " << value;
+  }
+  const std::uint32_t immediate = rc::label::to_wire(rc::label::kGrant);
+  EXPECT_EQ(hex(std::as_bytes(std::span(&immediate, 1))), "81000000");
+}
+
+TEST(Formats, RcPortsReachOnlyTheirOwnKindOfNetwork) {
+  using enum rc::Network;
+  const auto fabric = [](std::uint16_t partition) { return port_at(infiniband, "fe80::1", partition); };
+  EXPECT_TRUE(fabric(0xffff).reaches(port_at(infiniband, "fe80::2")));
+  EXPECT_TRUE(fabric(0x8003).reaches(fabric(0x0003)));
+  EXPECT_FALSE(fabric(0x0003).reaches(fabric(0x0003)));
+  EXPECT_FALSE(fabric(0x8003).reaches(fabric(0xffff)));
+  EXPECT_FALSE(fabric(0xffff).reaches(port_at(infiniband, "fec0::2")));
+  EXPECT_FALSE(fabric(0xffff).reaches(port_at(roce_v1, "fe80::2")));
+  EXPECT_TRUE(port_at(roce_v2, "::ffff:192.0.2.1").reaches(port_at(roce_v2, "::ffff:198.51.100.1")));
+  EXPECT_FALSE(port_at(roce_v2, "::ffff:192.0.2.1").reaches(port_at(roce_v2, "2001:db8::1")));
 }
 
 TEST(Formats, StagingMessages) {

@@ -4,7 +4,8 @@
 
 namespace skua::test {
 
-UctSide::UctSide(unsigned device) {
+// It delegates, so that the destructor runs if it throws.
+UctSide::UctSide(unsigned device) : UctSide() {
   open_domain(device);
   require(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async_), "async context");
   require(uct_worker_create(async_, UCS_THREAD_MODE_SINGLE, &worker), "worker");
@@ -25,11 +26,11 @@ UctSide::UctSide(unsigned device) {
 
 UctSide::~UctSide() {
   for (uct_ep_h endpoint : endpoints_) uct_ep_destroy(endpoint);
-  uct_iface_close(interface);
-  uct_worker_destroy(worker);
-  ucs_async_context_destroy(async_);
+  if (interface != nullptr) uct_iface_close(interface);
+  if (worker != nullptr) uct_worker_destroy(worker);
+  if (async_ != nullptr) ucs_async_context_destroy(async_);
   for (uct_mem_h handle : handles_) uct_md_mem_dereg(domain_, handle);
-  uct_md_close(domain_);
+  if (domain_ != nullptr) uct_md_close(domain_);
 }
 
 void UctSide::open_domain(unsigned device) {

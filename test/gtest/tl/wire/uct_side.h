@@ -42,6 +42,8 @@ class UctSide {
   std::vector<ucs_status_t> failures;
 
  private:
+  UctSide() = default;
+
   void open_domain(unsigned device);
   void open_interface();
 

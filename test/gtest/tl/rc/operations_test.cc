@@ -1,0 +1,258 @@
+#include <malloc.h>
+
+#include <cstring>
+
+#include "gtest/tl/rc/bed.h"
+
+// What skua_rc does that other wires do not.
+namespace skua::test {
+namespace {
+
+using Operations = RcTest;
+
+long packets_from_a() {
+  std::this_thread::sleep_for(30ms);  // the kernel caches counters for 10
+  long count = -1;
+  std::ifstream("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts") >> count;
+  return count;
+}
+
+// Each work request of a few bytes is one packet.
+template <class Work>
+long requests_for(Work work) {
+  const long before = packets_from_a();
+  EXPECT_EQ(work(), UCS_OK);
+  return packets_from_a() - before;
+}
+
+TEST_F(Operations, AtomicsAddFetchAndSwapOnHostMemory) {
+  Ends ends;
+  Guarded& remote = ends.buffer(Memory::host, 64);
+  const uct_rkey_t key = ends.b->add(remote).key;
+  const std::uint64_t address = (remote.address() + 7) / 8 * 8;
+  auto& word = *reinterpret_cast<std::uint64_t*>(address);
+  word = 0x0102030405060708;
+  const auto add = [&](std::uint64_t at, uct_rkey_t with) {
+    return ends.insist([&] { return uct_ep_atomic64_post(ends.endpoint, UCT_ATOMIC_OP_ADD, 2, at, with); });
+  };
+  for (int i = 0; i < 200; ++i) ASSERT_EQ(add(address, key), UCS_OK);
+
+  std::uint64_t old = 0;
+  EXPECT_EQ(ends.finish([&](Completion* done) {
+    return uct_ep_atomic64_fetch(ends.endpoint, UCT_ATOMIC_OP_ADD, 5, &old, address, key, done);
+  }),
+            UCS_OK);
+  EXPECT_EQ(old, 0x0102030405060708 + 400);
+  const auto swap = [&](std::uint64_t expected) {
+    return ends.finish([&](Completion* done) {
+      return uct_ep_atomic_cswap64(ends.endpoint, expected, 7, address, key, &old, done);
+    });
+  };
+  EXPECT_EQ(swap(1), UCS_OK);
+  EXPECT_EQ(word, 0x0102030405060708 + 405);
+  EXPECT_EQ(swap(old), UCS_OK);
+  EXPECT_EQ(word, 7);
+
+  EXPECT_EQ(add(address + 1, key), UCS_ERR_INVALID_PARAM);
+  EXPECT_EQ(LogCapture::claim("not aligned"), 1);
+  EXPECT_EQ(add(address, ends.b->add(ends.buffer(Memory::cuda, 64)).key), UCS_ERR_UNSUPPORTED);
+  EXPECT_EQ(LogCapture::claim("only on host memory"), 1);
+}
+
+TEST_F(Operations, ZeroCopyMessagesComeFromAnyMemoryEvenWithoutStaging) {
+  set("UCX_SKUA_ROUTES", "dmabuf");
+  Ends ends;
+  const std::size_t length = ends.a.attributes.cap.am.max_zcopy / 2 - 3;
+  for (const Memory memory : {Memory::host, Memory::cuda, Memory::rocm, Memory::cuda_pool}) {
+    for (const unsigned header : {0, 5}) {
+      SCOPED_TRACE(testing::Message() << name_of(memory) << " after " << header);
+      Guarded& first = ends.buffer(memory, length);
+      Guarded& second = ends.buffer(Memory::host, length);
+      first.write(1);
+      second.write(2);
+      const uct_iov_t pieces[] = {ends.a.add(first).iov, ends.a.add(second).iov};
+      std::vector<std::byte> message;
+      ends.b->on_message = [&](std::span<const std::byte> bytes) {
+        message.assign(bytes.begin(), bytes.end());
+      };
+      ASSERT_EQ(ends.finish([&](Completion* done) {
+        return uct_ep_am_zcopy(ends.endpoint, UctSide::kMessageId, "hello", header, pieces, 2, 0, done);
+      }),
+                UCS_OK);
+      ASSERT_TRUE(ends.until([&] { return message.size() == header + 2 * length; }));
+      EXPECT_EQ(std::memcmp(message.data(), "hello", header), 0);
+      EXPECT_FALSE(bench::check_pattern(std::span(message).subspan(header, length), 1));
+      EXPECT_FALSE(bench::check_pattern(std::span(message).last(length), 2));
+    }
+  }
+}
+
+TEST_F(Operations, DirectAccessNeedsNothingOfTheTargetsWorker) {
+  Ends ends;
+  ends.b_is_stalled = true;
+  EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::rocm), UCS_OK);
+  EXPECT_EQ(ends.round_trip(Memory::cuda_pool, Memory::host), UCS_OK);
+  EXPECT_EQ(ends.finish([&](Completion* done) { return uct_ep_check(ends.endpoint, 0, done); }), UCS_OK);
+}
+
+// The first simulated NVIDIA GPU orders a NIC's writes for its kernels, and an AMD GPU never says so.
+TEST_F(Operations, OnlyAGpuThatNeedsAFlushCostsAnotherWorkRequest) {
+  set("UCX_SKUA_RC_RELAXED_ORDERING", "off");
+  Ends ends;
+  ASSERT_EQ(ends.round_trip(), UCS_OK);
+  for (const auto& [memory, requests] : {std::pair{Memory::host, 1}, {Memory::cuda, 1}, {Memory::rocm, 2}}) {
+    SCOPED_TRACE(name_of(memory));
+    Guarded& remote = ends.buffer(memory, 100);
+    const uct_iov_t local = ends.a.add(ends.buffer(memory, 100), UCT_MD_MEM_ACCESS_LOCAL_WRITE).iov;
+    // With no more rights than UCP gives to a rendezvous.
+    const uct_rkey_t to_write = ends.b->add(remote, UCT_MD_MEM_ACCESS_REMOTE_PUT).key;
+    const uct_rkey_t to_read = ends.b->add(remote, UCT_MD_MEM_ACCESS_REMOTE_GET).key;
+    EXPECT_EQ(requests_for([&] { return ends.put(local, remote.address(), to_write); }), requests);
+    EXPECT_EQ(requests_for([&] { return ends.get(local, remote.address(), to_read); }), requests);
+  }
+}
+
+TEST_F(Operations, RelaxedOrderingReadsBehindWritesAtAFlushOrAFence) {
+  set("UCX_SKUA_RC_RELAXED_ORDERING", "on");
+  Ends ends;
+  ASSERT_EQ(ends.round_trip(), UCS_OK);
+  Guarded& remote = ends.buffer(Memory::host, 8);
+  const auto target = ends.b->add(remote);
+  const auto put = [&] {
+    return ends.insist(
+        [&] { return uct_ep_put_short(ends.endpoint, "12345678", 8, remote.address(), target.key); });
+  };
+  EXPECT_EQ(requests_for([&] { return put(), put(), ends.flush(); }), 3);
+  EXPECT_EQ(requests_for([&] { return put(), uct_ep_fence(ends.endpoint, 0), put(), ends.flush(); }), 4);
+  EXPECT_EQ(requests_for([&] { return put(), uct_iface_fence(ends.a.interface, 0), put(), ends.flush(); }),
+            4);
+  EXPECT_EQ(requests_for([&] { return ends.flush(); }), 0);
+
+  // A target that has seen the bytes may withdraw its key before the writer flushes.
+  remote.clear();
+  ASSERT_EQ(put(), UCS_OK);
+  ASSERT_TRUE(ends.until([&] { return std::memcmp(remote.data(), "12345678", 8) == 0; }));
+  ends.b->remove(target.iov.memh);
+  EXPECT_EQ(ends.flush(), UCS_OK);
+}
+
+TEST_F(Operations, OneSenderFillsAQuarterOfTheQueueAndAStalledReceiverIsNoFailure) {
+  set("UCX_SKUA_RC_TIMEOUT", "2s");
+  Ends ends;
+  int received = 0;
+  ends.b->on_message = [&](std::span<const std::byte>) { ++received; };
+  ends.b_is_stalled = true;
+  // The first four senders take all 64 buffers, and the other two are told to try again.
+  for (int sender = 0; sender < 6; ++sender) {
+    ends.endpoint = ends.a.connect(*ends.b);
+    for (int i = 0; i < 16; ++i) ASSERT_EQ(ends.signal(), UCS_OK);
+    ASSERT_TRUE(sender >= 4 || ends.flush() == UCS_OK);
+    EXPECT_EQ(uct_ep_am_short(ends.endpoint, UctSide::kMessageId, 0, nullptr, 0), UCS_ERR_NO_RESOURCE);
+  }
+  ends.idle(3s);
+  ends.b_is_stalled = false;
+  for (int i = 0; i < 200; ++i) ASSERT_EQ(ends.signal(), UCS_OK);
+  EXPECT_TRUE(ends.until([&] { return received == 6 * 16 + 200; })) << received;
+  EXPECT_TRUE(ends.a.failures.empty());
+}
+
+TEST_F(Operations, UnlikePeersAgreeOnTheirTerms) {
+  shell("ip link set veth1 mtu 1500", "ip link set veth1 mtu 9000");
+  set("UCX_SKUA_RC_READ_DEPTH", "16");
+  Ends ends;
+  set("UCX_SKUA_RC_READ_DEPTH", "1");
+  set("UCX_SKUA_RC_RECEIVE_BUFFERS", "16");
+  ends.b.emplace(1);
+  ends.reconnect();
+  ASSERT_LT(ends.b->attributes.cap.put.align_mtu, ends.a.attributes.cap.put.align_mtu);
+  EXPECT_EQ(ends.round_trip(Memory::cuda_pool, Memory::host, 300'000), UCS_OK);
+  EXPECT_EQ(ends.round_trip(Memory::cuda_pool, Memory::cuda_pool, 300'000), UCS_OK);
+}
+
+TEST_F(Operations, ABadSettingIsAnsweredWithTheValidValues) {
+  const char* const cases[][3] = {{"UCX_SKUA_RC_GID_INDEX", "77", "1 (::ffff:192.0.2.1)"},
+                                  {"UCX_SKUA_RC_PKEY", "0x3", "auto, 0xffff"},
+                                  {"UCX_SKUA_RC_READ_DEPTH", "0", "1 to 128"},
+                                  {"UCX_SKUA_RC_TIMEOUT", "1ms", "0.1s to 3600s"}};
+  for (const auto& [name, value, valid] : cases) {
+    const ScopedEnvironment setting(name, value);
+    EXPECT_THROW(UctSide(0), std::runtime_error);
+    EXPECT_EQ(LogCapture::claim(valid), 1) << name;
+  }
+  set("UCX_SKUA_RC_PKEY", "0x7fff");
+  set("UCX_SKUA_RC_GID_INDEX", "1");
+  EXPECT_EQ(Ends().round_trip(), UCS_OK);
+}
+
+TEST_F(Operations, APeerOnAnotherSubnetIsReachableOnlyWithARoute) {
+  const UctSide own(0);
+  UctSide peer(1);
+  const auto reaches = [&] {
+    return uct_iface_is_reachable(own.interface,
+                                  reinterpret_cast<uct_device_addr_t*>(peer.device_address.data()),
+                                  reinterpret_cast<uct_iface_addr_t*>(peer.address.data())) != 0;
+  };
+  EXPECT_TRUE(reaches());
+  peer.device_address.at(19) = std::byte{3};  // 192.0.3.2
+  EXPECT_FALSE(reaches());
+  shell("ip route add 192.0.2.0/23 dev veth1", "ip route del 192.0.2.0/23 dev veth1");
+  std::this_thread::sleep_for(1100ms);
+  EXPECT_FALSE(reaches());
+  shell("ip route add 192.0.2.0/23 dev veth0 table 7", "ip route flush table 7");
+  EXPECT_TRUE(eventually([] { return 0; }, reaches));
+}
+
+TEST_F(Operations, QueuesAreMadeAtTheFirstOperation) {
+  Ends ends;
+  ends.idle(10ms);
+  EXPECT_EQ(ends.flush(), UCS_OK);
+  EXPECT_EQ(sim.live("ibv_srq"), 0);
+  EXPECT_EQ(sim.live("ibv_qp"), 2);
+  EXPECT_EQ(ends.round_trip(), UCS_OK);
+  EXPECT_EQ(sim.live("ibv_srq"), 2);
+  EXPECT_EQ(sim.live("ibv_qp"), 4);
+}
+
+TEST_F(Operations, ManyEndpointsShareOnePoolAndOnePollAndAreAllReclaimed) {
+  constexpr std::size_t kCount = 256;
+  constexpr std::size_t kSlot = 1001;
+  Ends ends;
+  ASSERT_EQ(ends.round_trip(Memory::cuda_pool, Memory::cuda_pool), UCS_OK);
+  Guarded& local = ends.buffer(Memory::cuda_pool, kCount * kSlot);
+  Guarded& remote = ends.buffer(Memory::cuda_pool, local.size());
+  const uct_mem_h handle = ends.a.add(local).iov.memh;
+  const uct_rkey_t key = ends.b->add(remote).key;
+  local.write(1);
+  const long objects = sim.live("ibv_*");
+  const long regions = sim.live("ibv_mr");
+  const std::size_t heap = mallinfo2().uordblks;
+
+  std::vector<uct_ep_h> endpoints;
+  for (std::size_t at = 0; at < local.size(); at += kSlot) {
+    const uct_iov_t slot{local.data() + at, kSlot, handle, 0, 1};
+    endpoints.push_back(ends.a.connect(*ends.b));
+    ASSERT_EQ(uct_ep_put_zcopy(endpoints.back(), &slot, 1, remote.address() + at, key, nullptr),
+              UCS_INPROGRESS);
+  }
+  ASSERT_TRUE(ends.until([&] { return uct_iface_flush(ends.a.interface, 0, nullptr) == UCS_OK; }));
+  EXPECT_TRUE(remote.holds(1));
+  EXPECT_EQ(sim.live("ibv_qp"), 4 + 2 * kCount);
+  EXPECT_EQ(sim.live("ibv_mr"), regions);
+  const std::size_t each = (mallinfo2().uordblks - heap) / kCount;
+  std::printf("heap for each endpoint, both ends and what its transfer used: %zu bytes\n", each);
+  EXPECT_LT(each, 8192);
+
+  // The asynchronous thread polls a little too.
+  sim.fail("");
+  const std::uint64_t polls = sim.calls("ibv_poll_cq");
+  for (int i = 0; i < 1000; ++i) uct_worker_progress(ends.a.worker);
+  EXPECT_NEAR(sim.calls("ibv_poll_cq") - polls, 1000, 50);
+
+  for (uct_ep_h endpoint : endpoints) ends.a.destroy(endpoint);
+  // Each side keeps the address handles of its last 64 handshakes until it sends or receives another.
+  EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 4 && sim.live("ibv_*") <= objects + 128; }))
+      << sim.describe_live();
+}
+
+}  // namespace
+}  // namespace skua::test

@@ -1,0 +1,64 @@
+# shellcheck shell=bash disable=SC2154 # lib.sh comes first
+# What the suites of skua_rc share.
+
+printf 'CONFIG_%s=y\n' PCI_P2PDMA DMABUF_MOVE_NOTIFY >"$scratch/config"
+export UCX_SKUA_KERNEL_CONFIG=$scratch/config
+
+# The emulator takes long to pin and fill the usual amounts.
+lean() { UCX_SKUA_STAGE_BYTES=1M UCX_SKUA_RC_RECEIVE_BUFFERS=64 "$@"; }
+
+# The search path of a process that has the driver for this memory, and no other.
+libraries_for() { echo "$build/stage/sim/${1%%-*}:$LD_LIBRARY_PATH"; }
+copier_for() { [[ $1 == host ]] || echo ",skua_${1%%-*}"; }
+
+between() { # MEMORY PEER_MEMORY FLAG...
+    LD_LIBRARY_PATH=$(libraries_for "$1") UCX_TLS=skua_rc$(copier_for "$1") lean \
+        skua_perftest --local -m "$1" --peer-mem "$2" -n 2 -w 0 --offset 3 --verify --json \
+        --peer-env "LD_LIBRARY_PATH=$(libraries_for "$2")" --peer-env "UCX_TLS=skua_rc$(copier_for "$2")" "${@:3}"
+}
+
+# COMMAND prints COUNT verified results. In each, ROUTE carried every payload byte and the other GPU routes
+# none; with the route "any" only the bytes count. The log is kept in $scratch/log.
+carried() { # ROUTE COUNT COMMAND...
+    local status=0
+    "${@:3}" >"$scratch/results" 2>"$scratch/log" || status=$?
+    cat "$scratch/log" "$scratch/results"
+    ((status == 0))
+    awk -F '[^a-z_0-9]+' -v route="$1" -v count="$2" '
+        { for (i = 1; i < NF; ++i) value[$i] = $(i + 1) }
+        route == "any" { value["any"] = value["dmabuf"] + value["peermem"] + value["staged"] + value["host"] }
+        value["verified"] != "true" || value[route] < value["size"] * value["iterations"] { wrong = 1 }
+        route != "any" && value["dmabuf"] + value["peermem"] + value["staged"] != (route == "host" ? 0 : value[route]) { wrong = 1 }
+        END { exit wrong || NR != count }' "$scratch/results"
+    if grep -q ' ERROR ' "$scratch/log"; then false; fi
+}
+
+# Everything was staged, and each of SIDES processes has said why, once.
+staged_for() { # REASON_CODE SIDES COUNT COMMAND...
+    carried staged "${@:3}"
+    [[ $(grep -c "staging instead of zero-copy: .*\[$1\] Fix: ." "$scratch/log") == "$2" ]]
+}
+
+# The run of the README, on default settings.
+ten_mebibytes() { # VENDORS FLAG...
+    with_build --sim "$1" --vm env "UCX_TLS=skua_rc,skua_${1/,/,skua_}" \
+        skua_perftest --local -t ucp_am_bw -m "${1%,*}" -s 10M -n 2 --verify --json "${@:2}"
+}
+
+stock_perftest() { # FLAG...
+    lean ucx_perftest -p 13400 "$@" &
+    until grep -qi ":$(printf %04x 13400) 0*:0000 0A" /proc/net/tcp; do sleep 0.2; done
+    lean ucx_perftest 127.0.0.1 -p 13400 "$@"
+    wait $!
+}
+
+# Sets sent[0] and sent[1] to the packets that each NIC sends while COMMAND runs.
+count_packets() { # COMMAND...
+    local nic counters=(/sys/class/infiniband/rxe{0,1}/ports/1/hw_counters/sent_pkts)
+    sent=()
+    for nic in 0 1; do sent[nic]=$(<"${counters[nic]}"); done
+    "$@"
+    sleep 0.1 # the kernel caches counters for 10 ms
+    for nic in 0 1; do sent[nic]=$(($(<"${counters[nic]}") - sent[nic])); done
+    echo "packets: ${sent[*]}"
+}
