@@ -7,6 +7,10 @@
 #include "base/ucx/boundary.h"
 
 namespace skua::ucx {
+
+// The active message with which UCP sets up an endpoint. Until its answer comes, UCP sends nothing else on
+// the lane, not even a keepalive.
+inline constexpr std::uint8_t kWireupMessage = 1;
 namespace detail {
 
 template <class Endpoint, auto Method, class Outcome, class... Args>

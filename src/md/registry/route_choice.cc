@@ -1,8 +1,11 @@
 #include "md/registry/route_choice.h"
 
+#include <sys/eventfd.h>
 #include <uct/api/uct.h>
 
 #include <cerrno>
+
+#include "base/file_descriptor.h"
 
 namespace skua::md {
 namespace {
@@ -19,6 +22,9 @@ Registered register_by(Route route, const Binding& binding, Nic& nic) {
     rights |= UCT_MD_MEM_ACCESS_REMOTE_GET;
   if (route != Route::dmabuf) return nic.register_pointer(range.begin, range.length(), rights);
   const auto dmabuf = allocation.runtime->export_dmabuf(allocation, range.begin, range.length());
+  // A driver's error does not tell that it found no descriptor.
+  if (!dmabuf && !FileDescriptor(eventfd(0, EFD_CLOEXEC)))
+    return system_failure("exporting a dma-buf", errno);
   SKUA_TRY(dmabuf);
   return nic.register_dmabuf(**dmabuf, range.begin, range.length(), rights);
 }

@@ -11,8 +11,7 @@ namespace {
 
 using stage::WireAddress;
 
-constexpr int kMaxBuffers = 64;     // of one connection, so that a stalled peer leaves the others theirs
-constexpr int kTicksWhileIdle = 8;  // between probes of a peer that has called us
+constexpr int kMaxBuffers = 64;  // of one connection, so that a stalled peer leaves the others theirs
 
 ibv_send_wr remote_access(ibv_wr_opcode opcode, ibv_sge* local, WireAddress remote) {
   ibv_send_wr request{};
@@ -181,6 +180,7 @@ void Connection::send_inline(std::uint32_t what, ibv_sge piece) {
 }
 
 void Connection::note_remote_access() {
+  forget_answer();
   if (is_outgoing() && !std::exchange(listed_for_fence_, true)) interface_.await_fence(*this);
 }
 
@@ -278,6 +278,11 @@ bool Connection::grant() {
   return true;
 }
 
+void Connection::take_grant() {
+  credits_ += peer_.credits / 2;
+  if (credits_when_asked_) *credits_when_asked_ += peer_.credits / 2;
+}
+
 void Connection::complete_next() {
   if (state_ == State::ended || operations_.empty()) return;
   do {
@@ -300,14 +305,13 @@ void Connection::finish(Operation& operation, ucs_status_t status) {
   ucx::complete(done.completion, status);
 }
 
-void Connection::tick() {
+void Connection::tick(bool roll_call) {
+  if (credits_when_asked_ != credits_) forget_answer();
   // What is under way ends by itself, in success or when its retries run out.
   if (!operations_.empty()) return;
   const bool waiting =
-      credits_ == 0 || has_fragments() || (!is_outgoing() && ++idle_ticks_ >= kTicksWhileIdle);
-  if (!waiting || !has_room(1)) return;
-  idle_ticks_ = 0;
-  probe(nullptr);
+      credits_ == 0 || has_fragments() || credits_when_asked_ || (roll_call && !is_outgoing());
+  if (waiting && has_room(1)) probe(nullptr);
 }
 
 bool Connection::send(std::span<const std::byte> bytes) {

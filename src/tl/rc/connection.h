@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <optional>
 #include <span>
 
 #include "base/queue.h"
@@ -110,13 +111,18 @@ class Connection final : public stage::Link {
 
   // False if there is no room now.
   bool grant();
-  void take_grant() { credits_ += peer_.credits / 2; }
+  void take_grant();
 
   void complete_next();
   void fail_with(const ibv_wc& completion);
 
-  // Finds out, now and then, whether a peer that we are waiting for is still there.
-  void tick();
+  // The message just sent needs an answer, until the user sends another or the peer hangs up.
+  void await_answer() { credits_when_asked_ = credits_; }
+  void forget_answer() { credits_when_asked_.reset(); }
+
+  // Finds out whether a peer that we are waiting for is still there, and at a `roll_call` any that has
+  // called. Other idle connections stay silent, and so outlast any outage.
+  void tick(bool roll_call);
 
   bool send(std::span<const std::byte> bytes) override;
   bool read(stage::WireAddress local, stage::WireAddress remote, std::size_t length,
@@ -169,7 +175,7 @@ class Connection final : public stage::Link {
   int grant_size_ = 0;
   int buffers_ = 0;
   int landings_ = 0;  // reads whose landing has not been posted
-  int idle_ticks_ = 0;
+  std::optional<int> credits_when_asked_;
   bool unordered_writes_ = false;  // to a peer with relaxed ordering, since the last read behind them
   bool listed_for_fence_ = false;
   Queue<Operation> operations_;

@@ -1,6 +1,8 @@
 #include "tl/rc/datagrams.h"
 
 #include <algorithm>
+#include <chrono>
+#include <thread>
 
 #include "base/log.h"
 
@@ -10,6 +12,8 @@ namespace {
 constexpr std::uint32_t kQueueKey = 0x736b7561;        // "skua"
 constexpr std::size_t kRouteHeader = sizeof(ibv_grh);  // precedes each datagram that arrives
 constexpr std::size_t kSlotSize = 192;
+constexpr std::chrono::microseconds kNap(100);
+constexpr int kMostNaps = 100;
 static_assert(kRouteHeader + Handshake::kSize <= kSlotSize);
 
 Error completion_failure(const ibv_wc& completion) {
@@ -107,6 +111,12 @@ void Datagrams::send(const Destination& to, const Handshake& handshake) {
   ibv_send_wr* refused = nullptr;
   note(checked(ibv_post_send(qp_.get(), &request, &refused), "ibv_post_send"));
   sending_[sent_++ % kSendSlots] = to.handle;
+}
+
+void Datagrams::finish_sending() {
+  for (int naps = 0; reap_sends(), reaped_ != sent_ && !broken_ && naps < kMostNaps; ++naps) {
+    std::this_thread::sleep_for(kNap);
+  }
 }
 
 std::vector<Handshake> Datagrams::receive() {

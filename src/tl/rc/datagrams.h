@@ -38,6 +38,9 @@ class Datagrams {
   // May lose the handshake, as the network may.
   void send(const Destination& to, const Handshake& handshake);
 
+  // Gives the last hang-ups a moment to leave.
+  void finish_sending();
+
   // Leaves out what is no handshake.
   std::vector<Handshake> receive();
 

@@ -145,6 +145,7 @@ ssize_t Endpoint::am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argu
   } else {
     connection_.send_registered(id, {&piece, 1}, {.buffer = buffer});
   }
+  if (id == ucx::kWireupMessage) connection_.await_answer();
   interface().counters().add(Counter::host_bytes, length);
   return static_cast<ssize_t>(length);
 }

@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "tl/rc/connection.h"
@@ -74,6 +75,7 @@ class Interface final : public wire::Interface {
   [[gnu::noinline]] void refill();
   unsigned do_chores();
   unsigned read_news();
+  void tick();
   void collect_completions();
   void fail_all(const Error& error);
 
@@ -98,6 +100,9 @@ class Interface final : public wire::Interface {
   std::vector<Connection*> owing_;     // a grant
   std::vector<News::Ending> endings_;
   std::vector<std::uint32_t> retired_;
+  std::unordered_set<std::uint64_t> hung_up_;  // workers, since the last tick
+  bool ticked_ = false;
+  int ticks_to_roll_call_ = 0;  // 0 while none is due
 
   // Completions that are out of the queue and not yet handled. One whose queue pair is gone has qp_num 0.
   std::array<ibv_wc, kBatch> batch_{};

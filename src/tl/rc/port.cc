@@ -172,8 +172,8 @@ Result<ibv_ah_attr> Port::path_to(const PortAddress& peer) const {
 }
 
 Error Port::between(const PortAddress& peer, const Error& error) const {
-  return fail(error.status, "the skua_rc connection from {}, {}, to {} failed: {}", name(), address_.describe(),
-              peer.describe(), error.message);
+  return fail(error.status, "the skua_rc connection from {}, {}, to {} failed: {}", name(),
+              address_.describe(), peer.describe(), error.message);
 }
 
 }  // namespace skua::rc

@@ -5,6 +5,12 @@
 #include "tl/rc/interface.h"
 
 namespace skua::rc {
+namespace {
+
+// Callers that have died are looked for only after a new call, since only those make their number grow.
+constexpr int kTicksBeforeRollCall = 4;
+
+}  // namespace
 
 Result<> Interface::use(Queues& queues) {
   if (queues_ != nullptr) return {};
@@ -60,6 +66,7 @@ void Interface::retire(Connection& incoming, const Error& error) {
                     error.status == UCS_ERR_CONNECTION_RESET;
   if (error.status != UCS_ERR_CANCELED) log::report(error, left ? log::Level::diag : log::Level::warn);
   if (!left) fail_endpoints_to(incoming.peer_worker(), error);
+  if (error.status == UCS_ERR_CANCELED) hung_up_.insert(incoming.peer_worker());
   retired_.push_back(incoming.number());
   has_chores_ = true;
 }
@@ -183,6 +190,7 @@ unsigned Interface::do_chores() {
     incoming_.extract(qp).mapped()->close(UCS_ERR_CANCELED);
     ++count;
   }
+  if (std::exchange(ticked_, false)) tick();
   std::erase_if(owing_, [](Connection* connection) { return connection->grant(); });
   if (!owing_.empty() || queues_ == nullptr) has_chores_ = true;
   return count;
@@ -197,6 +205,7 @@ unsigned Interface::read_news() {
     connection = std::make_unique<Connection>(*this, nullptr, arrival.port, arrival.worker);
     enlist(*connection, std::move(arrival.pair));
     connection->open(arrival.peer);
+    if (ticks_to_roll_call_ == 0) ticks_to_roll_call_ = kTicksBeforeRollCall;
   }
   if (!usable) fail_all(usable.error());
   for (const News::Answer& answer : news.answers) connections_.at(answer.qp)->open(answer.peer);
@@ -205,10 +214,18 @@ unsigned Interface::read_news() {
     std::ranges::move(news.endings, std::back_inserter(endings_));
     has_chores_ = true;
   }
-  if (news.tick) {
-    for (const auto& [qp, connection] : connections_) connection->tick();
-  }
+  ticked_ |= news.tick;
+  if (ticked_) has_chores_ = true;
   return news.arrivals.size() + news.answers.size();
+}
+
+void Interface::tick() {
+  const bool roll_call = ticks_to_roll_call_ != 0 && --ticks_to_roll_call_ == 0;
+  for (const auto& [qp, connection] : connections_) {
+    if (hung_up_.contains(connection->peer_worker())) connection->forget_answer();
+    connection->tick(roll_call);
+  }
+  hung_up_.clear();
 }
 
 // Runs no callback.
@@ -229,7 +246,7 @@ bool Interface::prepare_to_sleep(unsigned /*events*/) {
   }
   // Room for a grant may have come with the last completions.
   std::erase_if(owing_, [](Connection* connection) { return connection->grant(); });
-  return backlog_.empty() && retired_.empty() && endings_.empty() && !switchboard_->has_news();
+  return backlog_.empty() && retired_.empty() && endings_.empty() && !ticked_ && !switchboard_->has_news();
 }
 
 }  // namespace skua::rc

@@ -45,7 +45,10 @@ Switchboard::Switchboard(const Port& port, std::uint64_t worker, std::atomic<boo
       datagrams_(port) {}
 
 Switchboard::~Switchboard() {
-  if (!mark_.inherited()) port_.device().remove_listener(*this);
+  if (mark_.inherited()) return;
+  port_.device().remove_listener(*this);
+  const std::lock_guard lock(mutex_);
+  datagrams_.finish_sending();
 }
 
 Result<> Switchboard::start() {

@@ -171,8 +171,40 @@ TEST_F(Faults, AShortOutageIsRiddenOutAndALongOneNamesBothAddresses) {
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::cuda_pool), UCS_ERR_ENDPOINT_TIMEOUT);
   EXPECT_EQ(LogCapture::claim("GID ::ffff:192.0.2.1 (RoCE v2), to GID ::ffff:192.0.2.2 (RoCE v2)"), 1);
 
-  // The hang-up was lost too, so the other side finds out by itself.
-  EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 2; }));
+  // The hang-up was lost too, so the other side finds out by itself, after the next call.
+  shell("tc qdisc replace dev veth0 root netem loss 0%");
+  ends.reconnect();
+  EXPECT_EQ(ends.round_trip(), UCS_OK);
+  EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 4; }));
+}
+
+TEST_F(Faults, AnIdleConnectionOutlastsALongOutage) {
+  set("UCX_SKUA_RC_TIMEOUT", "0.6s");
+  Ends ends;
+  ASSERT_EQ(ends.round_trip(), UCS_OK);
+  ends.idle(1s);
+  shell("ip link set veth1 down", "ip link set veth1 up");
+  ends.idle(2s);
+  shell("ip link set veth1 up");
+  ends.idle(1s);
+  EXPECT_EQ(ends.round_trip(), UCS_OK);
+}
+
+// UCP sends no keepalive while it waits for the answer to its first message.
+TEST_F(Faults, APeerThatOwesUcpAnAnswerIsWatchedUnlessItHasHungUp) {
+  set("UCX_SKUA_RC_TIMEOUT", "0.6s");
+  for (const bool hangs_up : {false, true}) {
+    Ends ends;
+    if (hangs_up) uct_ep_check(ends.b->connect(ends.a), 0, nullptr);
+    const auto nothing = [](void*, void*) { return std::size_t{0}; };
+    ends.b_is_stalled = true;
+    ASSERT_EQ(ends.insist([&] { return uct_ep_am_bcopy(ends.endpoint, 1, nothing, nullptr, 0); }), UCS_OK);
+    ASSERT_EQ(ends.flush(), UCS_OK);
+    ASSERT_TRUE(ends.until([&] { return sim.live("ibv_qp") == (hangs_up ? 6 : 4); }));
+    ends.b.reset();
+    EXPECT_EQ(ends.until([&] { return !ends.a.failures.empty(); }, hangs_up ? 1500ms : 30s), !hangs_up);
+    EXPECT_EQ(LogCapture::claim("the peer has gone"), hangs_up ? 0 : 1);
+  }
 }
 
 TEST_F(Faults, ALinkThatWentDownCarriesNewEndpointsWhenItIsBack) {
