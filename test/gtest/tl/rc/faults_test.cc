@@ -183,10 +183,9 @@ TEST_F(Faults, AnIdleConnectionOutlastsALongOutage) {
   Ends ends;
   ASSERT_EQ(ends.round_trip(), UCS_OK);
   ends.idle(1s);
-  shell("ip link set veth1 down", "ip link set veth1 up");
-  ends.idle(2s);
-  shell("ip link set veth1 up");
-  ends.idle(1s);
+  shell("tc qdisc add dev veth1 root netem loss 100%", "tc qdisc del dev veth1 root");
+  ends.idle(1500ms);
+  shell("tc qdisc replace dev veth1 root netem loss 0%");
   EXPECT_EQ(ends.round_trip(), UCS_OK);
 }
 

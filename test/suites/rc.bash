@@ -62,3 +62,35 @@ count_packets() { # COMMAND...
     for nic in 0 1; do sent[nic]=$(($(<"${counters[nic]}") - sent[nic])); done
     echo "packets: ${sent[*]}"
 }
+
+# In a /sys of its own, with two sockets: GPU 0 and rxe1 on one, GPU 1 and rxe0 on the other.
+# shellcheck disable=SC2016 # the inner shell expands it
+sockets='cd "$(mktemp -d)"
+    mkdir virtual system
+    for folder in virtual system; do mount --bind /sys/devices/$folder $folder; done
+    mount --rbind . /sys/devices
+    for folder in /sys/bus/pci/devices /sys/class/infiniband; do mount -t tmpfs none $folder; done
+    for nic in 0 1; do
+        gpu=/sys/devices/pci0000:0$nic/switch/0000:a$((2 - nic)):00.0 card=/sys/devices/pci0000:0$nic/switch/0000:b$nic:00.0
+        mkdir -p $gpu $card/infiniband/rxe$nic
+        for file in $gpu/numa_node $card/numa_node $card/device $card/vendor; do echo $nic >$file; done
+        mount --bind virtual/infiniband/rxe$nic $card/infiniband/rxe$nic
+        ln -s $card/infiniband/rxe$nic /sys/class/infiniband
+        ln -s $gpu $card /sys/bus/pci/devices
+    done
+    exec "$@"'
+nearer_nic() { # GPU NIC
+    count_packets carried dmabuf 2 lean with_build --sim cuda unshare --mount sh -ec "$sockets" sh \
+        env UCX_TLS=skua_rc,skua_cuda skua_perftest --local -t tag_bw,ucp_put_bw -m cuda --device "$1,$1" \
+        -s 1M -n 2 -w 0 --verify --json
+    ((sent[$2] > 4 * sent[1 - $2]))
+}
+
+wire_tests() { # FILTER
+    SKUA_WIRE=skua_rc lean with_build --sim cuda,rocm "$build/wire_test" --gtest_filter="$1"
+}
+
+reused_addresses() {
+    SKUA_TEST_WIRES=skua_rc SKUA_REQUIRE_GPU=cuda,rocm lean with_build --sim cuda,rocm \
+        "$build/gpu_test" --gtest_filter='Ucp.AReusedAddress*'
+}
