@@ -79,10 +79,12 @@ sockets='cd "$(mktemp -d)"
         ln -s $gpu $card /sys/bus/pci/devices
     done
     exec "$@"'
+# UCX rates the link between sockets, and a copy through host memory, below a real NIC but above the emulated
+# one. The two settings make up for that.
 nearer_nic() { # GPU NIC
     count_packets carried dmabuf 2 lean with_build --sim cuda unshare --mount sh -ec "$sockets" sh \
-        env UCX_TLS=skua_rc,skua_cuda skua_perftest --local -t tag_bw,ucp_put_bw -m cuda --device "$1,$1" \
-        -s 1M -n 2 -w 0 --verify --json
+        env UCX_TLS=skua_rc,skua_cuda UCX_DISTANCE_BW=sys:200MBs,auto UCX_RNDV_SCHEME=get_zcopy \
+        skua_perftest --local -t tag_bw,ucp_put_bw -m cuda --device "$1,$1" -s 1M -n 2 -w 0 --verify --json
     ((sent[$2] > 4 * sent[1 - $2]))
 }
 
