@@ -125,8 +125,8 @@ Result<> Queue::start(std::span<const Copy> copies) {
   SKUA_TRY(start_plain(batch));
   const std::size_t bytes = std::reduce(batch.lengths.begin(), batch.lengths.begin() + batch.plain_count);
   const bool streaming =
-      stream_.in_flight() != 0 && bytes >= strategy_.least_event_bytes && batch.word_count == 0;
-  if (streaming || !strategy_.flag) return stream_.end_with_event();
+      bytes > strategy_.most_flag_bytes || (stream_.in_flight() != 0 && bytes >= strategy_.least_event_bytes);
+  if ((streaming && batch.word_count == 0) || !strategy_.flag) return stream_.end_with_event();
   return stream_.end_with_flag(std::span(batch.words).first(batch.word_count + 1));
 }
 
