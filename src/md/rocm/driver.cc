@@ -24,13 +24,11 @@ Error Driver::failure(const char* call, hsa_status_t status) const {
 hsa_amd_pointer_info_t Driver::pointer_info(const void* address) const {
   hsa_amd_pointer_info_t info{};
   info.size = sizeof(info);
-  const auto query = [&] {
-    return hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS;
-  };
-  // A host pointer is no error. Without an answer UCP takes the memory for the host's, so insist.
-  if (address == nullptr || process.inherited() || !(query() || query())) {
-    info.type = HSA_EXT_POINTER_TYPE_UNKNOWN;
+  // A host pointer is no error. Without an answer UCP takes the memory for the host's, so ask twice.
+  for (int tries = 0; tries < 2 && address != nullptr && !process.inherited(); ++tries) {
+    if (hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS) return info;
   }
+  info.type = HSA_EXT_POINTER_TYPE_UNKNOWN;
   return info;
 }
 

@@ -296,9 +296,9 @@ TEST_P(Contract, APinLastsUntilItsLastUserGoes) {
 }
 
 TEST_P(Contract, ThreadsCopyAndFreeAtOnce) {
-  std::vector<std::jthread> threads;
+  std::array<std::jthread, 4> threads;
   for (int index = 0; index < 4; ++index) {
-    threads.emplace_back([this, index] {
+    threads[index] = std::jthread([this, index] {
       for (int round = 0; round < 10; ++round) {
         Buffer gpu(GetParam().plain, 9000, index % static_cast<int>(runtime->devices().size()));
         check_round_trip(gpu, 1, 100 * round + index + 1);

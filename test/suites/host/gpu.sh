@@ -12,9 +12,9 @@ SKUA_REQUIRE_GPU=cuda check_gtest "CUDA alone, with hooks" \
 
 # Each side has its own vendor's driver, or none. Anything that UCX logs is a failure.
 transfer() { # MEMORY PEER_MEMORY [FLAG...]
-    local own=$sim/${1%%-*} peer=$sim/${2%%-*}
-    LD_LIBRARY_PATH=$own:$LD_LIBRARY_PATH skua_perftest --local -m "$1" --peer-mem "$2" \
-        --peer-env "LD_LIBRARY_PATH=$peer:$LD_LIBRARY_PATH" -t tag_bw,ucp_am_bw,ucp_put_bw,ucp_get \
+    local own=$sim/${1%%-*}:$LD_LIBRARY_PATH peer=$sim/${2%%-*}:$LD_LIBRARY_PATH
+    LD_LIBRARY_PATH=$own skua_perftest --local -m "$1" --peer-mem "$2" \
+        --peer-env "LD_LIBRARY_PATH=$peer" -t tag_bw,ucp_am_bw,ucp_put_bw,ucp_get \
         -s 1,4097,600001 --offset 3 -n 2 -w 0 --verify --json "${@:3}" 2>&1 | tee "$scratch/rows"
     [[ $(grep -c '"verified":true' "$scratch/rows") == 12 && $(wc -l <"$scratch/rows") == 12 ]]
 }

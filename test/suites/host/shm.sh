@@ -51,6 +51,7 @@ after_cuda_cpy() {
 }
 check "beside UCX's cuda_cpy, a buffer may span VMM chunks" after_cuda_cpy
 
+# shellcheck disable=SC2016 # the inner shell expands it
 in_container() {
     UCX_TLS=skua_shm,skua_cuda unshare --mount bash -ec 'mount -t tmpfs -o size=64m none /dev/shm; "$@"; test -z "$(ls -A /dev/shm)"' - \
         "$build/confine" "$top/contrib/with-build" --sim cuda skua_perftest --local -t all -m cuda -s 8,5M -n 3 -w 0 --verify
