@@ -17,25 +17,29 @@ between() { # MEMORY PEER_MEMORY FLAG...
         --peer-env "LD_LIBRARY_PATH=$(libraries_for "$2")" --peer-env "UCX_TLS=skua_rc$(copier_for "$2")" "${@:3}"
 }
 
-# COMMAND prints COUNT verified results. In each, ROUTE carried every payload byte and the other GPU routes
-# none; with the route "any" only the bytes count. The log is kept in $scratch/log.
-carried() { # ROUTE COUNT COMMAND...
+# COMMAND prints COUNT verified results. In each, ROUTES (one, or each side's: dmabuf+staged) carried every
+# payload byte and the other GPU routes none; with "any" only the bytes count. The log is kept in $scratch/log.
+carried() { # ROUTES COUNT COMMAND...
     local status=0
     "${@:3}" >"$scratch/results" 2>"$scratch/log" || status=$?
     cat "$scratch/log" "$scratch/results"
     ((status == 0))
-    awk -F '[^a-z_0-9]+' -v route="$1" -v count="$2" '
-        { for (i = 1; i < NF; ++i) value[$i] = $(i + 1) }
-        route == "any" { value["any"] = value["dmabuf"] + value["peermem"] + value["staged"] + value["host"] }
-        value["verified"] != "true" || value[route] < value["size"] * value["iterations"] { wrong = 1 }
-        route != "any" && value["dmabuf"] + value["peermem"] + value["staged"] != (route == "host" ? 0 : value[route]) { wrong = 1 }
+    awk -F '[^a-z_0-9]+' -v routes="$1" -v count="$2" 'BEGIN { split("dmabuf peermem staged", gpu, " ") }
+        { for (i = 1; i < NF; ++i) value[$i] = $(i + 1)
+          payload = value["size"] * value["iterations"]
+          total = value["host"]
+          for (i in gpu) {
+              total += bytes = value[gpu[i]]
+              if (routes != "any" && (index(routes, gpu[i]) ? bytes < payload : bytes != 0)) wrong = 1
+          }
+          if (value["verified"] != "true" || total < payload) wrong = 1 }
         END { exit wrong || NR != count }' "$scratch/results"
     if grep -q ' ERROR ' "$scratch/log"; then false; fi
 }
 
-# Everything was staged, and each of SIDES processes has said why, once.
-staged_for() { # REASON_CODE SIDES COUNT COMMAND...
-    carried staged "${@:3}"
+# As carried(), and each of SIDES processes has said once why it stages.
+staged_for() { # REASON_CODE SIDES ROUTES COUNT COMMAND...
+    carried "${@:3}"
     [[ $(grep -c "staging instead of zero-copy: .*\[$1\] Fix: ." "$scratch/log") == "$2" ]]
 }
 

@@ -16,7 +16,10 @@ namespace detail {
 template <class Endpoint, auto Method, class Outcome, class... Args>
 void bind(Outcome (*&slot)(uct_ep_h, Args...)) {
   slot = [](uct_ep_h endpoint, Args... args) {
-    return guarded([&]() -> Outcome { return (static_cast<Endpoint&>(*endpoint).*Method)(args...); });
+    // Out of line, the closure would cost a short message thirty instructions.
+    return guarded([&]() __attribute__((always_inline))->Outcome {
+      return (static_cast<Endpoint&>(*endpoint).*Method)(args...);
+    });
   };
 }
 

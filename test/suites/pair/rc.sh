@@ -13,4 +13,4 @@ two_machines() {
         skua_perftest node2 -t all -m cuda -s 300001 --offset 3 -n 2 -w 0 --verify --json
     wait $!
 }
-check "every test, with one side staging" staged_for p2pdma-off 1 7 two_machines
+check "every test, with one side staging" staged_for p2pdma-off 1 dmabuf+staged 7 two_machines

@@ -16,7 +16,7 @@ check "every test goes by dma-buf from CUDA to ROCm" carried dmabuf 7 between cu
 SKUA_SIM_NIC_DMABUF=0 SKUA_SIM_PEERMEM=1 check "every test goes by peer memory from ROCm to CUDA" \
     carried peermem 7 between rocm cuda -t all -s 300001
 SKUA_SIM_NO_GDR=all check "a GPU without GDR stages to a rank without a GPU" \
-    staged_for gpu-no-rdma 1 7 between cuda host -t all -s 300001
+    staged_for gpu-no-rdma 1 staged 7 between cuda host -t all -s 300001
 
 listed() {
     UCX_MODULES=^ib,rdmacm with_build --sim cuda,rocm ucx_info -d | tee "$scratch/devices"

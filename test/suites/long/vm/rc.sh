@@ -10,7 +10,7 @@ check "10 MiB of CUDA memory go by dma-buf" carried dmabuf 1 ten_mebibytes cuda
 check "10 MiB go from CUDA to ROCm by dma-buf" carried dmabuf 1 ten_mebibytes cuda,rocm --peer-mem rocm
 SKUA_SIM_NIC_DMABUF=0 SKUA_SIM_PEERMEM=1 check "10 MiB go by peer memory" carried peermem 1 ten_mebibytes rocm
 UCX_SKUA_KERNEL_CONFIG='' check "10 MiB are staged where the kernel rules dma-buf out" \
-    staged_for p2pdma-off 2 1 ten_mebibytes rocm
+    staged_for p2pdma-off 2 staged 1 ten_mebibytes rocm
 
 for here in cuda rocm host; do
     for there in cuda rocm host; do
@@ -19,13 +19,15 @@ for here in cuda rocm host; do
 done
 check "every test goes by dma-buf on ROCm" carried dmabuf 14 between rocm rocm -t all -s 5001,300001
 check "every test goes by dma-buf on VMM memory" carried dmabuf 7 between cuda-vmm cuda-vmm -t all -s 3000001
-check "only the first side stages" staged_for managed-memory 1 7 between cuda-managed rocm -t all -s 300001
-check "only the second side stages" staged_for pool-memory 1 7 between rocm cuda-pool -t all -s 300001
+check "only the first side stages" \
+    staged_for managed-memory 1 dmabuf+staged 7 between cuda-managed rocm -t all -s 300001
+check "only the second side stages" \
+    staged_for pool-memory 1 dmabuf+staged 7 between rocm cuda-pool -t all -s 300001
 SKUA_SIM_NIC_DMABUF=0 check "a NIC without dma-bufs stages at both sides" \
-    staged_for nic-no-dmabuf 2 7 between cuda rocm -t all -s 300001
-SKUA_SIM_BAR_BYTES=64K check "a full BAR stages" staged_for bar-full 2 7 between cuda rocm -t all -s 600001
+    staged_for nic-no-dmabuf 2 staged 7 between cuda rocm -t all -s 300001
+SKUA_SIM_BAR_BYTES=64K check "a full BAR stages" staged_for bar-full 2 any 7 between cuda rocm -t all -s 600001
 SKUA_SIM_FAIL=ibv_reg_dmabuf_mr:3+=14 check "a refused registration stages" \
-    staged_for registration-refused 2 7 between cuda rocm -t all -s 300001
+    staged_for registration-refused 2 staged 7 between cuda rocm -t all -s 300001
 check "sleeping workers carry every test" carried any 14 between cuda cuda-pool -t all -s 8,300001 -E sleep -e
 UCX_SKUA_RC_RELAXED_ORDERING=off check "strict ordering" carried dmabuf 7 between cuda rocm -t all -s 300001
 for test in tag_bw ucp_put_bw ucp_get; do
