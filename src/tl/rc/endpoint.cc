@@ -72,7 +72,7 @@ Endpoint::Endpoint(Interface& interface, const PortAddress& port, const Interfac
 
 uct_iface_ops_t Endpoint::data_path() { return ucx::endpoint_operations<Endpoint>(); }
 
-Interface& Endpoint::interface() const { return *static_cast<Interface*>(iface); }
+Interface& Endpoint::interface() const { return static_cast<Interface&>(*iface); }
 
 bool Endpoint::is_connected_to(const ucx::PeerAddress& peer) const {
   const auto address = interface().read_address(peer);

@@ -55,7 +55,7 @@ class Interface final : public wire::Interface {
  private:
   static constexpr int kBatch = 16;
 
-  unsigned poll() override;
+  unsigned progress() override;
   bool prepare_to_sleep(unsigned events) override;
 
   Result<> start();

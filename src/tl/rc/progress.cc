@@ -133,10 +133,10 @@ void Interface::handle_rare(const ibv_wc& completion, Connection* connection) {
   if (!taken) connection->fail(taken.error());
 }
 
-unsigned Interface::poll() {
+unsigned Interface::progress() {
   if (has_chores_.load(std::memory_order_relaxed) || is_inherited()) [[unlikely]]
-    return poll_after_chores();
-  return poll_completions();
+    return finish_progress(poll_after_chores());
+  return finish_progress(poll_completions());
 }
 
 [[gnu::always_inline]] inline unsigned Interface::poll_completions() {

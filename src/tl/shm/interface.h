@@ -37,7 +37,8 @@ class Interface final : public wire::Interface {
   void tend_to(Connection& connection);
 
  private:
-  unsigned poll() override;
+  unsigned progress() override { return finish_progress(poll()); }
+  unsigned poll();
   bool prepare_to_sleep(unsigned events) override;
 
   Result<> open_segment();

@@ -25,11 +25,6 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, const uct_iface_o
       events_(std::move(events)),
       engine_(registry(), counters_, std::move(pool)) {}
 
-unsigned Interface::progress() {
-  const unsigned count = poll();
-  return stirred_ || !progress_enabled() ? follow_up(count) : count;
-}
-
 unsigned Interface::follow_up(unsigned count) {
   stirred_ = engine_.has_work() || !attention_.empty();
   if (stirred_) {

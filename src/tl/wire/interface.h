@@ -25,7 +25,6 @@ class Interface : public ucx::Interface {
   Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path, Events events,
             stage::PoolSource pool);
 
-  unsigned progress() final;
   int event_fd() const final { return events_.fd(); }
   ucs_status_t arm(unsigned events) final;
 
@@ -47,9 +46,11 @@ class Interface : public ucx::Interface {
   md::Registry& registry() const { return domain().registry(); }
 
  protected:
-  // Handles what has arrived or completed, and returns how much that was. A wire calls keep_progressing()
-  // while it has connections, and makes a descriptor in events() readable for the first.
-  virtual unsigned poll() = 0;
+  // A wire's progress() handles what has arrived or completed, and ends with this. A wire calls
+  // keep_progressing() while it has connections, and makes a descriptor in events() readable for the first.
+  unsigned finish_progress(unsigned handled) {
+    return stirred_ || !progress_enabled() ? follow_up(handled) : handled;
+  }
 
   // Asks for a descriptor in events() to become readable at the next event. False if one is waiting.
   virtual bool prepare_to_sleep(unsigned events) = 0;

@@ -127,6 +127,8 @@ TEST_F(Operations, RelaxedOrderingReadsBehindWritesAtAFlushOrAFence) {
   EXPECT_EQ(requests_for([&] { return put(), uct_iface_fence(ends.a.interface, 0), put(), ends.flush(); }),
             4);
   EXPECT_EQ(requests_for([&] { return ends.flush(); }), 0);
+  const uct_iov_t on_gpu = ends.a.add(ends.buffer(Memory::cuda, 8)).iov;
+  EXPECT_EQ(requests_for([&] { return ends.get(on_gpu, remote.address(), target.key); }), 1);
 
   // A target that has seen the bytes may withdraw its key before the writer flushes.
   remote.clear();
