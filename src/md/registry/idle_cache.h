@@ -12,6 +12,7 @@ namespace skua::md {
 struct CacheLimits {
   std::size_t entries = 1024;
   std::size_t bytes = SIZE_MAX;
+  int sweep_seconds = 1;  // between looks for freed memory; 0 for none
 };
 
 // GPU registrations that nobody holds, kept because making one takes a thousand times as long as

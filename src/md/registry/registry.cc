@@ -17,7 +17,6 @@ namespace {
 
 constexpr std::size_t kMaxStaleBindings = 8;  // of one registration
 constexpr unsigned kMaxNarrowTries = 8;
-constexpr itimerspec kEverySecond{{1, 0}, {1, 0}};
 
 struct Registries {
   std::mutex mutex;
@@ -37,7 +36,7 @@ Error outside(Range wanted, const char* what) {
 }  // namespace
 
 Registry::Registry(Settings settings, Nic* nic, CacheLimits limits)
-    : settings_(std::move(settings)), nic_(nic), cache_(limits) {
+    : settings_(std::move(settings)), nic_(nic), sweep_seconds_(limits.sweep_seconds), cache_(limits) {
   const std::lock_guard lock(registries().mutex);
   registries().all.push_back(this);
 }
@@ -250,8 +249,9 @@ void Registry::start_sweeping() {
     if (read(fd, &expirations, sizeof expirations) < 0) return;
     ucx::guarded([&] { static_cast<Registry*>(registry)->sweep(); });
   };
+  const itimerspec period{{sweep_seconds_, 0}, {sweep_seconds_, 0}};
   FileDescriptor timer(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
-  if (timer && timerfd_settime(timer.get(), 0, &kEverySecond, nullptr) == 0 &&
+  if (timer && timerfd_settime(timer.get(), 0, &period, nullptr) == 0 &&
       ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD_SPINLOCK, timer.get(), UCS_EVENT_SET_EVREAD, tick,
                                   this, nullptr) == UCS_OK) {
     timer_ = std::move(timer);

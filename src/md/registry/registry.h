@@ -80,6 +80,7 @@ class Registry {
 
   const Settings settings_;
   Nic* const nic_;
+  const int sweep_seconds_;
   std::mutex mutex_;
   Counters counters_;
   IdleCache cache_;

@@ -7,6 +7,7 @@
 #include <random>
 #include <vector>
 
+#include "md/registry/idle_cache.h"
 #include "md/registry/nic.h"
 #include "md/runtime.h"
 
@@ -72,6 +73,9 @@ class ModelNic final : public md::Nic {
     std::size_t length;
     std::uint64_t allocation;  // 0 on the host
   };
+
+  // A registry's timer would call the models from another thread.
+  static constexpr md::CacheLimits kNoTimer{.sweep_seconds = 0};
 
   md::NicAnswers answers() const override { return {"model0", true}; }
   Result<std::unique_ptr<md::NicMemory>> register_pointer(std::uintptr_t address, std::size_t length,

@@ -28,6 +28,7 @@ class Registry : public testing::Test {
   void allow(std::vector<Route> routes, md::CacheLimits limits = {}) {
     Settings settings;
     settings.routes = std::move(routes);
+    limits.sweep_seconds = 0;
     registry.emplace(settings, &nic, limits);
   }
   md::Registration& add(std::uintptr_t address, std::size_t length,
@@ -45,7 +46,7 @@ class Registry : public testing::Test {
   LogCapture log;
   ModelGpu& gpu = ModelGpu::get();
   ModelNic nic;
-  std::optional<md::Registry> registry{std::in_place, Settings{}, &nic};
+  std::optional<md::Registry> registry{std::in_place, Settings{}, &nic, ModelNic::kNoTimer};
 };
 
 TEST_F(Registry, TakesTheFirstRouteThatWorks) {

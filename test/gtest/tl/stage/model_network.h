@@ -14,7 +14,7 @@ namespace skua::test {
 struct ModelNode {
   ModelNode(ModelNic* nic, std::size_t pool_bytes, std::size_t fragment)
       : memory(pool_bytes),
-        registry({}, nic),
+        registry({}, nic, ModelNic::kNoTimer),
         engine(registry, counters,
                {[this] { return Result<stage::Pool*>(&*pool); }, nic == nullptr, fragment}) {
     if (nic == nullptr) {
