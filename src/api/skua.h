@@ -84,6 +84,9 @@ skua_status_t skua_read_counters(uint64_t* values, size_t count);
  * back their pinned pages and BAR space. With a `length` of 0 it does only the second. Memory mapped by
  * ucp_mem_map stays registered. Correctness never needs this call.
  *
+ * UCP lets go of the range only when it next registers memory. Its registrations are idle from then on,
+ * and go when the memory is freed, when room runs short, or at a further call.
+ *
  * No other thread may start an operation on the range during the call. */
 skua_status_t skua_drop_registrations(const void* address, size_t length);
 

@@ -28,7 +28,8 @@ example() {
     compile "$top/examples/explain_route.c"
     bare rocm
 }
-check_output "the example runs from an installation, with no environment" 'route: staged' example
+check_output "the example runs from an installation, with no environment" \
+    "^skua $(variable VERSION), route: staged" example
 
 linking_is_enough() {
     cat >"$scratch/silent.c" <<'END'
