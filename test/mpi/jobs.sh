@@ -19,15 +19,54 @@ use_mpi() { # NAME
     return 1
 }
 
-# Reads a job's output. Each step must have verified, with at least one of its largest messages on ROUTE;
-# a reduction travels in host memory.
-expect_steps() { # ROUTE STEP...
-    local output step route
-    output=$(tee /dev/stderr)
-    for step in "${@:2}"; do
-        route=$1
-        [[ $step != allreduce* ]] || route=host
-        [[ $output =~ (^|$'\n')"$step verified:"[^$'\n']*" $route="([0-9]+) ]]
-        ((BASH_REMATCH[2] >= 300007))
+# Reads a job's output. Each step must have verified, with at least one of its largest messages on each
+# of ROUTES; a reduction travels in host memory.
+expect_steps() { # ROUTES STEP...
+    local output='' line step route routes
+    while IFS= read -r line; do
+        echo "$line" >&2
+        output+=$line$'\n'
     done
+    for step in "${@:2}"; do
+        [[ $output == *"$step verified:"* ]]
+        routes=$1
+        [[ $step != allreduce* ]] || routes=host
+        for route in ${routes//,/ }; do
+            [[ $output =~ (^|$'\n')"$step verified:"[^$'\n']*" $route="([0-9]+) ]]
+            ((BASH_REMATCH[2] >= 300007))
+        done
+    done
+}
+
+# A CUDA, a ROCm and a GPU-less rank, each with only its own driver.
+mixed_job() { # STEP...
+    local sim=$build/stage/sim rank=("$program" "cuda,rocm,host" "$@")
+    skua_run "$mpiexec" -n 1 env "LD_LIBRARY_PATH=$sim/cuda:$LD_LIBRARY_PATH" "${rank[@]}" \
+        : -n 1 env "LD_LIBRARY_PATH=$sim/rocm:$LD_LIBRARY_PATH" "${rank[@]}" \
+        : -n 1 "${rank[@]}" | expect_steps staged "$@"
+}
+
+simulated() { with_build --sim cuda env -u UCX_MODULE_DIR skua_run "$mpiexec" "$@"; }
+cuda_job() { simulated -n 4 "$program" cuda,cuda-vmm,cuda-pool,cuda-managed "$@" | expect_steps staged "$@"; }
+python_job() { simulated -n 2 "${mpiexec%/*}/python" "${top:?}/test/mpi/exchange.py" driver; }
+
+with_cuda_support() {
+    unset OMPI_MCA_coll_tuned_use_dynamic_rules
+    OMPI_MCA_opal_cuda_support=1 "$@"
+}
+
+# A ROCm rank on the first machine and a CUDA rank on the second. skua_shm does not reach from one to the
+# other, and never counts bytes as dma-buf.
+two_machines() { # ROUTES STEP...
+    local launch=(--prtemca plm_ssh_agent "$top/contrib/vm/rsh" --map-by node --host "node1,node2")
+    [[ $mpiexec == */openmpi/bin/* ]] ||
+        launch=(-launcher rsh -launcher-exec "$top/contrib/vm/rsh" -hosts "node1,node2")
+    with_build --sim cuda,rocm env -u UCX_MODULE_DIR \
+        skua_run "$mpiexec" "${launch[@]}" -n 2 "$program" rocm,cuda "${@:2}" | expect_steps "$@"
+}
+
+# Only the first machine has the kernel config, and only its ROCm rank needs one.
+zero_copy() { # STEP...
+    printf '%s\n' CONFIG_PCI_P2PDMA=y CONFIG_DMABUF_MOVE_NOTIFY=y >"${scratch:?}/config"
+    UCX_SKUA_ROUTES=dmabuf UCX_SKUA_KERNEL_CONFIG=$scratch/config two_machines dmabuf "$@"
 }

@@ -5,18 +5,6 @@ source "$(dirname "$0")/../lib.sh"
 # shellcheck source=test/mpi/jobs.sh
 source "$top/test/mpi/jobs.sh"
 
-# A CUDA, a ROCm and a GPU-less rank, each with only its own driver.
-mixed_job() { # STEP...
-    local sim=$build/stage/sim rank=("$program" "cuda,rocm,host" "$@")
-    skua_run "$mpiexec" -n 1 env "LD_LIBRARY_PATH=$sim/cuda:$LD_LIBRARY_PATH" "${rank[@]}" \
-        : -n 1 env "LD_LIBRARY_PATH=$sim/rocm:$LD_LIBRARY_PATH" "${rank[@]}" \
-        : -n 1 "${rank[@]}" | expect_steps staged "$@"
-}
-
-simulated() { with_build --sim cuda env -u UCX_MODULE_DIR skua_run "$mpiexec" "$@"; }
-cuda_job() { simulated -n 4 "$program" cuda,cuda-vmm,cuda-pool,cuda-managed "$@" | expect_steps staged "$@"; }
-python_job() { simulated -n 2 "${mpiexec%/*}/python" "$top/test/mpi/exchange.py" driver; }
-
 for mpi in openmpi mpich; do
     use_mpi $mpi || continue
     check "$mpi: a CUDA, a ROCm and a GPU-less rank" mixed_job "${portable_steps[@]}"
@@ -25,10 +13,6 @@ for mpi in openmpi mpich; do
 done
 use_mpi openmpi || exit 0
 
-with_cuda_support() {
-    unset OMPI_MCA_coll_tuned_use_dynamic_rules
-    OMPI_MCA_opal_cuda_support=1 "$@"
-}
 check "openmpi with its CUDA support: collectives that copy and reduce" \
     with_cuda_support cuda_job send-to-self allgather scatter-gather alltoall allreduce
 check "openmpi with its CUDA support: an all-reduce across vendors" with_cuda_support mixed_job allreduce
