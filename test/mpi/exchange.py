@@ -172,7 +172,9 @@ def exchange(world, name, must_be_skua):
         print(f"{name} verified:", *(f"{route}={count}" for route, count in carried.items()),
               f"(the large arrays hold {payload})", flush=True)
     on_gpu_routes = sum(carried.values()) - carried["host"]
-    assert on_gpu_routes >= payload or not must_be_skua, f"skua carried {on_gpu_routes} bytes of {payload}"
+    # Every rank has the same sum, so they can end in order, without an abort.
+    if must_be_skua and on_gpu_routes < payload:
+        sys.exit(f"skua carried {on_gpu_routes} bytes of {payload}")
 
 
 def main():
