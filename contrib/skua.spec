@@ -2,6 +2,7 @@
 %bcond_without cuda
 %bcond_without rocm
 %bcond_without verbs
+%bcond_with werror
 
 # The private ABI ties a build to one minor version of UCX.
 %if %{undefined ucx_prefix}
@@ -48,14 +49,17 @@ The header and the pkg-config file of libskua, for MPI implementers.
 %setup -q
 
 %build
-%configure --disable-tests %{?ucx_prefix:--with-ucx=%{ucx_prefix}} \
+%global _configure ../configure
+mkdir build
+cd build
+%configure --disable-tests %{?with_werror:--enable-werror} %{?ucx_prefix:--with-ucx=%{ucx_prefix}} \
     --with-cuda=%[%{with cuda} ? "%{?cuda_prefix}%{!?cuda_prefix:yes}" : "no"] \
     --with-rocm=%[%{with rocm} ? "%{?rocm_prefix}%{!?rocm_prefix:yes}" : "no"] \
     --with-verbs=%[%{with verbs} ? "yes" : "no"]
 %make_build
 
 %install
-%make_install
+%make_install -C build
 
 %files
 %license LICENSE
