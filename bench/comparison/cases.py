@@ -70,6 +70,7 @@ ROWS = [
 
 UNHARMED = [Case("tag_lat", 8, "host"), Case("ucp_am_bw", 10 * MIB)]
 NO_HOOKS = {"UCX_MEM_CUDA_HOOK_MODE": "none"}  # skua then has UCP ask the driver about every buffer
+QUICK_HOOKS = {"UCX_MEM_BISTRO_GRACE_DURATION": "0"}  # UCX otherwise waits 50 ms for each function that it patches
 HARM_TOLERANCE = 0.03
 START_UP_TOLERANCE_MS = 20
 CURVE_TOLERANCE = 0.05

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from .cases import KIB, MIB, NO_HOOKS, UNHARMED, Case, Config, Row, curve
+from .cases import KIB, MIB, NO_HOOKS, QUICK_HOOKS, UNHARMED, Case, Config, Row, curve
 from .results import Results
 from .tools import Failed, Tools, figures_of
 
@@ -145,10 +145,10 @@ def harm(run: Run) -> None:
         if config.kind == "skua":
             unhooked = replace(config, environment=config.environment | NO_HOOKS)
             run.sample("unhooked", unhooked, UNHARMED[:1], run.seconds)
-    for config in run.in_turn(configs, run.rounds + 2):
+    for config in run.in_turn(configs, run.rounds * 4):
         with run.noting_failure("harm", config):
             start = time.monotonic()
-            run.tools.output(["ucx_info", "-w", "-u", "t"], config.environment)
+            run.tools.output(["ucx_info", "-w", "-u", "t"], config.environment | QUICK_HOOKS)
             run.results.add(part="harm", config=config.name, start_up_ms=(time.monotonic() - start) * 1e3)
 
 

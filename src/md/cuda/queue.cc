@@ -16,6 +16,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
+constexpr std::size_t kMostTimedWords = 32;  // more may take as long as a stall
 constexpr std::size_t kRowAlignment = 64;
 constexpr std::size_t kRowBytesPerBatch = std::size_t{32} << 10;
 constexpr std::size_t kRowsAreQuicker = std::size_t{12} << 10;  // from here, even on a GPU of one's own
@@ -42,9 +43,24 @@ class Queue final : public CopyQueue {
  private:
   struct Batch;
 
+  // Which of the ways round a plain copy a batch takes, where they fit.
+  struct Ways {
+    bool words;
+    bool rows;
+  };
+
+  // Of the oldest unfinished batch. Only a poll that finds it running counts: a late one is the caller's
+  // delay.
+  struct Timing {
+    StallWatch* watch;
+    Clock::time_point start;
+    Clock::duration unfinished_after{};
+  };
+
   Result<> start(std::span<const Copy> copies);
   bool fits_words(const Copy& copy, std::size_t copies) const;
-  bool wants_rows(std::span<const Copy> copies);
+  Ways choose_ways(std::span<const Copy> copies);
+  void start_timing(StallWatch& watch);
   void add_words(const Copy& copy, Batch& batch) const;
   void add_plain(const Copy& copy, Batch& batch) const;
   bool start_rows(const Copy& copy, std::byte* space);
@@ -56,8 +72,9 @@ class Queue final : public CopyQueue {
   Direction direction_;
   Strategy strategy_;
   Stream stream_;
-  StallWatch stalls_;
-  std::optional<Clock::time_point> timed_since_;  // of the oldest unfinished batch
+  StallWatch plain_stalls_;
+  StallWatch word_stalls_;
+  std::optional<Timing> timing_;
   std::optional<Error> broken_;
 };
 
@@ -97,7 +114,7 @@ Result<> Queue::submit(std::span<const Copy> batch) {
     started = start(batch);
   }
   if (!started) {
-    timed_since_.reset();
+    timing_.reset();
     stream_.wait();
   }
   return started;
@@ -108,10 +125,11 @@ Result<> Queue::start(std::span<const Copy> copies) {
   if (stream_.in_flight() == 0 && copies.size() == 1 && copies[0].length <= strategy_.max_watched_bytes) {
     return stream_.start_watched(copies[0]);
   }
-  std::size_t row_space = wants_rows(copies) ? kRowBytesPerBatch : 0;
+  const Ways ways = choose_ways(copies);
+  std::size_t row_space = ways.rows ? kRowBytesPerBatch : 0;
   Batch batch;
   for (const Copy& copy : copies) {
-    if (fits_words(copy, copies.size()) && batch.word_count + copy.length / 4 <= kMaxWords) {
+    if (ways.words && fits_words(copy, copies.size()) && batch.word_count + copy.length / 4 <= kMaxWords) {
       add_words(copy, batch);
       continue;
     }
@@ -137,20 +155,30 @@ bool Queue::fits_words(const Copy& copy, std::size_t copies) const {
   return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0 && few_words;
 }
 
-bool Queue::wants_rows(std::span<const Copy> copies) {
-  std::size_t count = 0;
+Queue::Ways Queue::choose_ways(std::span<const Copy> copies) {
+  std::size_t words = 0;
+  std::size_t small = 0;
   std::size_t longest = 0;
   for (const Copy& copy : copies) {
-    if (copy.length > strategy_.max_row_bytes || fits_words(copy, copies.size())) continue;
-    ++count;
-    longest = std::max(longest, copy.length);
+    if (fits_words(copy, copies.size())) {
+      ++words;
+    } else if (copy.length <= strategy_.max_row_bytes) {
+      ++small;
+      longest = std::max(longest, copy.length);
+    }
   }
-  if (count == 0 || count > strategy_.max_row_copies) return false;
-  if (strategy_.always_rows || longest >= kRowsAreQuicker || stalls_.avoid_plain_copies()) return true;
-  // The time of anything but small copies on an idle queue says nothing about stalls.
-  if (count != copies.size()) return true;
-  if (stream_.in_flight() == 0) timed_since_ = Clock::now();
-  return false;
+  if (words != 0 && word_stalls_.wants_detour()) return {.words = false, .rows = true};
+  if (words == copies.size() && words <= kMostTimedWords) start_timing(word_stalls_);
+  if (small == 0 || small > strategy_.max_row_copies) return {.words = true, .rows = false};
+  const bool rows = strategy_.always_rows || longest >= kRowsAreQuicker || plain_stalls_.wants_detour() ||
+                    small != copies.size();
+  if (!rows) start_timing(plain_stalls_);
+  return {.words = true, .rows = rows};
+}
+
+// The time of anything but small copies of one kind on an idle queue says nothing about stalls.
+void Queue::start_timing(StallWatch& watch) {
+  if (stream_.in_flight() == 0) timing_ = Timing{&watch, Clock::now()};
 }
 
 void Queue::add_words(const Copy& copy, Batch& batch) const {
@@ -213,14 +241,17 @@ Result<> Queue::start_plain(Batch& batch) {
 Result<std::uint64_t> Queue::finished() {
   if (broken_) return *broken_;
   const std::uint64_t before = stream_.finished();
+  const Clock::time_point now = timing_ ? Clock::now() : Clock::time_point();
   if (const auto polled = stream_.poll(); !polled) {
     broken_ = polled.error();
     if (context_.alive(driver_)) stream_.wait();
     return *broken_;
   }
-  if (timed_since_ && stream_.finished() != before) {
-    stalls_.plain_copy_took(Clock::now() - *timed_since_);
-    timed_since_.reset();
+  if (timing_ && stream_.finished() == before) {
+    timing_->unfinished_after = now - timing_->start;
+  } else if (timing_) {
+    timing_->watch->copy_took(timing_->unfinished_after);
+    timing_.reset();
   }
   return stream_.finished();
 }

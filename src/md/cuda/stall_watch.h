@@ -5,18 +5,18 @@
 
 namespace skua::md::cuda {
 
-// Tells from the time that small plain copies take whether another process holds the compute engine. While
-// none does they are the quickest way; while one does, each waits for a time slice.
+// Tells from the time that small copies take whether they wait for the compute engine: plain ones do while
+// another process holds it, and stream writes while kernels are queued. Otherwise they are the quickest way.
 class StallWatch {
  public:
   // Asked once for each batch that could go either way.
-  bool avoid_plain_copies() {
+  bool wants_detour() {
     if (detours_left_ == 0) return false;
     --detours_left_;
     return true;
   }
 
-  void plain_copy_took(std::chrono::nanoseconds time) {
+  void copy_took(std::chrono::nanoseconds time) {
     if (time < kStall) {
       if (++quick_in_a_row_ == kMostDetours) detours_ = kFewestDetours;
       return;

@@ -17,6 +17,14 @@ constexpr std::size_t kBatchShare = 6;
 // While so many batches keep the GPU busy, small copies wait for company.
 constexpr std::size_t kEnoughBatches = 2;
 
+// A GPU stores single words one after another. In short batches, their senders can go on sooner.
+constexpr std::size_t kMostWords = 8;
+
+std::size_t most_copies_like(const CopyJob& job, md::Direction direction) {
+  const bool is_word = direction == md::Direction::to_device && job.copy.length <= sizeof(std::uint64_t);
+  return is_word ? kMostWords : md::CopyQueue::kMaxBatch;
+}
+
 ucs_status_t report(const Error& error) {
   log::error("a copy for a staged transfer failed: {}", error.message);
   return error.status;
@@ -46,9 +54,10 @@ void Copier::submit() {
         std::max(kLeastBatchBytes, (lane.waiting_bytes + lane.running_bytes) / kBatchShare);
     while (!lane.waiting.empty()) {
       const std::size_t in_flight = lane.batches_submitted - lane.batches_finished;
-      const bool full = lane.waiting_bytes >= batch_bytes || lane.waiting.size() >= md::CopyQueue::kMaxBatch;
+      const std::size_t most = most_copies_like(lane.waiting.front(), lane.direction);
+      const bool full = lane.waiting_bytes >= batch_bytes || lane.waiting.size() >= most;
       if (in_flight >= (full ? md::CopyQueue::kMaxInFlight : kEnoughBatches)) break;
-      submit_batch(lane, batch_bytes);
+      submit_batch(lane, most, batch_bytes);
     }
   }
 }
@@ -101,11 +110,11 @@ Copier::Lane* Copier::lane_for(const md::Allocation& user, md::Direction directi
   return &*lane;
 }
 
-void Copier::submit_batch(Lane& lane, std::size_t batch_bytes) {
+void Copier::submit_batch(Lane& lane, std::size_t most_copies, std::size_t batch_bytes) {
   std::array<md::Copy, md::CopyQueue::kMaxBatch> copies;
   Queue<CopyJob> jobs;
   std::size_t bytes = 0;
-  while (!lane.waiting.empty() && jobs.size() < copies.size() && bytes < batch_bytes) {
+  while (!lane.waiting.empty() && jobs.size() < most_copies && bytes < batch_bytes) {
     CopyJob& job = lane.waiting.pop();
     job.batch = lane.batches_submitted;
     bytes += job.copy.length;

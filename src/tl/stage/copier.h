@@ -54,7 +54,7 @@ class Copier {
   };
 
   Lane* lane_for(const md::Allocation& user, md::Direction direction);
-  void submit_batch(Lane& lane, std::size_t batch_bytes);
+  void submit_batch(Lane& lane, std::size_t most_copies, std::size_t batch_bytes);
   void finish(CopyJob& job, ucs_status_t status);
   void finish_all(Queue<CopyJob>& jobs, ucs_status_t status);
 

@@ -13,7 +13,7 @@ namespace {
 using Step = Fragment::Step;
 
 constexpr std::size_t kMaxTransfers = 1024;          // of one link
-constexpr double kBytesPerCopyOverhead = 160 << 10;  // what a copy moves in the time that starting one takes
+constexpr double kBytesPerCopyOverhead = 224 << 10;  // what a copy moves in the time that starting one takes
 constexpr std::size_t kLeastWorthwhileFragment = std::size_t{256} << 10;
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;  // stays in the processor's cache
 

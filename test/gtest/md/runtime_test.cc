@@ -387,6 +387,29 @@ TEST_P(CudaContract, NothingWaitsForARunningKernel) {
   }
 }
 
+TEST_P(CudaContract, WordsTakeADetourAfterTheyHaveStalled) {
+  sim::Control* sim = sim::control();
+  if (sim == nullptr) GTEST_SKIP() << "only a simulated driver stalls on demand";
+  Buffer gpu(Memory::cuda, 8);
+  Buffer host(Memory::host, 8);
+  const auto pin = runtime->pin(allocation_of(gpu), host.data(), 8);
+  const auto queue = runtime->create_queue(allocation_of(gpu), Direction::to_device);
+  ASSERT_TRUE(succeeded(pin) && succeeded(queue));
+  const md::Copy word{host.data(), (*pin)->gpu_address, number(gpu.data()), 8};
+  const std::uint64_t rows_before = sim->calls("cuMemcpy2DAsync");
+  for (std::uint64_t round = 1; round <= 2; ++round) {
+    host.write_pattern(round);
+    sim->hold_copies(true);
+    ASSERT_TRUE(succeeded((*queue)->submit({&word, 1})));
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    EXPECT_EQ(*(*queue)->finished(), round - 1);
+    sim->hold_copies(false);
+    ASSERT_TRUE(succeeded(md::wait_for(**queue, round)));
+    EXPECT_TRUE(intact(gpu.check_pattern(round)));
+    EXPECT_EQ(sim->calls("cuMemcpy2DAsync") - rows_before, round - 1);
+  }
+}
+
 // Exits with 0 if copies work in one context after another, and queues may outlive theirs.
 [[noreturn]] void exit_after_ending_contexts(md::Runtime& runtime) {
   const CudaApplication cuda;
@@ -419,9 +442,9 @@ TEST(StallWatch, DetoursGrowWithEachStallAndShrinkAfterALongCalm) {
   using namespace std::chrono_literals;
   md::cuda::StallWatch watch;
   const auto detours_after = [&](std::chrono::microseconds time) {
-    watch.plain_copy_took(time);
+    watch.copy_took(time);
     int count = 0;
-    while (watch.avoid_plain_copies()) ++count;
+    while (watch.wants_detour()) ++count;
     return count;
   };
   EXPECT_EQ(detours_after(10us), 0);
