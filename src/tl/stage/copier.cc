@@ -15,7 +15,7 @@ constexpr std::size_t kLeastBatchBytes = std::size_t{256} << 10;
 constexpr std::size_t kBatchShare = 6;
 
 // While so many batches keep the GPU busy, small copies wait for company.
-constexpr std::size_t kEnoughBatches = 2;
+constexpr std::size_t kEnoughBatches = 3;
 
 // A GPU stores single words one after another. In short batches, their senders can go on sooner.
 constexpr std::size_t kMostWords = 8;
