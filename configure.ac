@@ -24,6 +24,8 @@ SKUA_CHECK_HEADERS_OF([cuda], [CUDA], [cuda.h], [/usr/local/cuda], [CUDA toolkit
 SKUA_CHECK_HEADERS_OF([rocm], [ROCM], [hsa/hsa_ext_amd.h], [/opt/rocm], [ROCm (HSA runtime)])
 SKUA_CHECK_HIP
 PKG_CHECK_MODULES([FMT], [fmt >= 8])
+dnl Newer releases have moved fmt::format out of fmt/core.h. With older ones, that header compiles much faster.
+PKG_CHECK_EXISTS([fmt >= 11], [FMT_CFLAGS="$FMT_CFLAGS -include fmt/format.h"])
 PKG_CHECK_MODULES([ZLIB], [zlib])
 SKUA_CHECK_TOOLS
 SKUA_CHECK_TESTS

@@ -1,6 +1,6 @@
 #include "perftest/options.h"
 
-#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <sched.h>
 
 #include <CLI/CLI.hpp>

@@ -22,7 +22,11 @@ bool first_time(std::string_view topic);
 
 template <class... Args>
 void at(Level level, fmt::format_string<Args...> format, Args&&... args) noexcept {
+#if FMT_VERSION >= 100000
+  if (enabled(level)) write(level, format.get(), fmt::make_format_args(args...));
+#else
   if (enabled(level)) write(level, format, fmt::make_format_args(args...));
+#endif
 }
 
 template <class... Args>
