@@ -164,6 +164,9 @@ TEST(Api, CountsWhatAWireCarries) {
 
 // If UCP took the buffer for host memory afterwards, the last transfer would crash.
 TEST(Api, ADroppedBufferIsRegisteredAgainAndStillWorks) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "UCP's cache needs the mmap hooks, which crash ThreadSanitizer";
+#endif
   Loop loop("skua_shm");
   Buffer from(Memory::cuda, kSize);
   const Buffer to(Memory::cuda, kSize);

@@ -191,6 +191,9 @@ INSTANTIATE_TEST_SUITE_P(, NoRoute, testing::Bool());
 
 TEST(Descriptors, RunningOutAtEitherEndIsAnErrorThatSaysSo) {
   if (!on_shm()) GTEST_SKIP() << "only skua_shm needs descriptors to connect";
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "UBSan needs a descriptor to check an object's type";
+#endif
   const LogCapture log;
   RemoteRank dry(Memory::host, 100);
   RemoteRank healthy(Memory::host, 100);

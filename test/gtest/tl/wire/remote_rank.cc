@@ -8,6 +8,11 @@
 
 #include <csignal>
 
+// A child that exits with its parent's worker open has objects that only UCX's own mappings point to.
+static bool forked = false;
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming): LeakSanitizer asks by this name
+extern "C" int __lsan_is_turned_off() { return static_cast<int>(forked); }
+
 namespace skua::test {
 namespace {
 
@@ -88,6 +93,7 @@ class Servant {
   ucs_status_t have_children() {
     const pid_t tidy = ::fork();
     if (tidy == 0) {
+      forked = true;
       std::exit(0);
     }
     int status = -1;

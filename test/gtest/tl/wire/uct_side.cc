@@ -52,16 +52,18 @@ void UctSide::open_domain(unsigned device) {
   require(uct_component_query(component_, &found), "domains");
   uct_md_config_t* config = nullptr;
   require(uct_md_config_read(component_, nullptr, nullptr, &config), "domain settings");
+  const std::unique_ptr<void, decltype(&uct_config_release)> owner(config, uct_config_release);
   require(uct_md_open(component_, domains.at(std::min(device, found.md_resource_count - 1)).md_name, config,
                       &domain_),
           "domain");
-  uct_config_release(config);
 }
 
 void UctSide::open_interface() {
   uct_tl_resource_desc_t* devices = nullptr;
   unsigned count = 0;
   require(uct_md_query_tl_resources(domain_, &devices, &count), "devices");
+  const std::unique_ptr<uct_tl_resource_desc_t, decltype(&uct_release_tl_resource_list)> list(
+      devices, uct_release_tl_resource_list);
   require(count > 0 ? UCS_OK : UCS_ERR_NO_DEVICE, "devices");
   uct_iface_params_t parameters{};
   parameters.field_mask = UCT_IFACE_PARAM_FIELD_OPEN_MODE | UCT_IFACE_PARAM_FIELD_DEVICE |
@@ -76,9 +78,8 @@ void UctSide::open_interface() {
   uct_iface_config_t* config = nullptr;
   require(uct_md_iface_config_read(domain_, devices->tl_name, nullptr, nullptr, &config),
           "interface settings");
+  const std::unique_ptr<void, decltype(&uct_config_release)> owner(config, uct_config_release);
   require(uct_iface_open(domain_, worker, &parameters, config, &interface), "interface");
-  uct_config_release(config);
-  uct_release_tl_resource_list(devices);
 }
 
 uct_ep_h UctSide::connect(const UctSide& peer) {
