@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 
 #include "base/result.h"
@@ -22,6 +23,8 @@ class AsyncHandler {
   int fd_ = -1;
   std::function<void()> handle_;
   md::ProcessMark mark_;
+  // UCX waits for a call in a way that ThreadSanitizer cannot see.
+  std::atomic<bool> called_ = false;
 };
 
 }  // namespace skua::rc
