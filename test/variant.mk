@@ -16,6 +16,9 @@ $(foreach target,$(targets),$(eval override $(target)_OBJECTS = \
 
 include Makefile
 
+# Some of these are preloaded into programs that have no sanitizer.
+stage/sim/%: private LIBS =
+
 .SECONDEXPANSION:
 together/%.lo: $$(call own_sources,$$*) config.h
 	@$(MKDIR_P) $(@D)

@@ -11,6 +11,7 @@
 #
 # COMMAND may be a shell function, which runs under `set -e -o pipefail`. It gets $limit seconds
 # (`limit=120 check ...`), and whatever it leaves running is ended. $SKUA_ONLY picks cases by a pattern.
+# $SKUA_GTEST_ONLY leaves out all but the GoogleTest programs, and $SKUA_SLOWNESS multiplies the limits.
 # $top is the source tree, $build the build folder, $scratch a folder that goes with the suite.
 set -uo pipefail
 
@@ -59,7 +60,7 @@ _end_groups() {
 
 # Sets _status, _verdict (the status in words) and _took.
 _run() {
-    local start=$SECONDS
+    local start=$SECONDS limit=$((limit * ${SKUA_SLOWNESS:-1}))
     set -m
     (trap - ERR; set +m -e; "$@") </dev/null >"$scratch/.output" 2>&1 &
     _groups=($!)
@@ -75,7 +76,7 @@ _run() {
     ((_status != 137 || SECONDS - start < limit)) || _verdict="no end after $limit s"
 }
 
-_chosen() { [[ $1 =~ ${SKUA_ONLY:-.} ]]; }
+_chosen() { [[ $1 =~ ${SKUA_ONLY:-.} && (-z ${SKUA_GTEST_ONLY-} || ${FUNCNAME[1]} == check_gtest) ]]; }
 
 _judge() { # NAME STATUS_IS_RIGHT PATTERN
     if (($2 == 0)); then
