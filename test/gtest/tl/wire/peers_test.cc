@@ -199,8 +199,9 @@ TEST(Descriptors, RunningOutAtEitherEndIsAnErrorThatSaysSo) {
   RemoteRank healthy(Memory::host, 100);
   Guarded buffer(Memory::host, 100);
   Rank own;
-  const Rank::Peer& peer = own.connect(dry.card());
+  dry.card();
   ASSERT_EQ(dry.ask(own, {run_dry}), UCS_OK);
+  const Rank::Peer& peer = own.connect(dry.card());
   EXPECT_TRUE(UCS_STATUS_IS_ERR(own.wait(own.get(peer, buffer.data(), 100))));
   EXPECT_EQ(LogCapture::claim("Too many open files"), 1);
 
