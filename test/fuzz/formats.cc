@@ -41,8 +41,10 @@ void try_key(Bytes input) {
 void try_message(Bytes input) {
   const auto message = stage::decode(input);
   if (!accepted(message)) return;
-  if (message->kind == stage::Message::Kind::reply) {
+  using Kind = stage::Message::Kind;
+  if (message->kind == Kind::reply || message->kind == Kind::complaint) {
     SKUA_REQUIRE(message->status <= UCS_OK && message->status != UCS_ERR_NO_RESOURCE);
+    SKUA_REQUIRE(message->kind == Kind::reply || message->status != UCS_OK);
   } else {
     SKUA_REQUIRE(message->length > 0 && message->length <= stage::kMaxFragment);
   }

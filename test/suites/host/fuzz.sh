@@ -4,6 +4,13 @@
 source "$(dirname "$0")/../lib.sh"
 
 # A function seed_NAME writes the inputs that NAME starts from.
+seed_formats() {
+    printf '\1\1\0\0%032d\1\0\0\0' 0 >write-request
+    printf '\1\2\1\0%032d\1\0\0\0' 0 >read-request
+    printf '\1\3\0\0%04d' 0 >reply
+    printf '\1\4\0\3%04d%s' 0 cause >complaint
+}
+
 seed_kernel_config() {
     PYTHONPATH=$top/test/info python3 -Bc 'import tree; print(tree.config(move_notify=False), end="")' >plain
     gzip --keep plain
@@ -15,10 +22,11 @@ fuzz() { # NAME
     local options=(-len_control=0 -timeout=20 -use_value_profile=1 -artifact_prefix="$build/fuzz/$1-")
     [[ ! -e $top/test/fuzz/$1.dict ]] || options+=(-dict="$top/test/fuzz/$1.dict")
     [[ -n ${SKUA_FUZZ_SECONDS-} ]] || options+=(-seed=1)
+    [[ $1 != formats ]] || options+=(-max_len=512)
     make -C "$build" --silent "fuzz/$1"
     mkdir "$scratch/$1"
     cd "$scratch/$1"
-    if declare -F "seed_$1"; then "seed_$1"; else options+=(-max_len=512); fi
+    "seed_$1"
     "$build/fuzz/$1" -max_total_time="${SKUA_FUZZ_SECONDS:-4}" "${options[@]}" .
 }
 
