@@ -198,6 +198,9 @@ TEST(Nic, TheAnswerIsTheRouteThatTransfersTake) {
 }
 
 TEST(Nic, DroppingGivesTheRegistrationsBack) {
+  const char* hooks = std::getenv("UCX_MEM_MMAP_HOOK_MODE");
+  if (hooks != nullptr && std::string(hooks) == "none")
+    GTEST_SKIP() << "without UCX's mmap hooks, UCP caches no registrations";
   Loop loop("skua_rc");
   Buffer from(Memory::cuda, kSize);
   const Buffer to(Memory::cuda, kSize);
