@@ -7,6 +7,11 @@
 
 namespace skua::host {
 
+bool is_ipv4(const GidAddress& address) {
+  constexpr std::array<std::uint8_t, 12> kMapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  return std::equal(kMapped.begin(), kMapped.end(), address.begin());
+}
+
 GidKind kind_of(const GidAddress& address) {
   const auto zero = [&](std::size_t from, std::size_t to) {
     return std::all_of(address.begin() + from, address.begin() + to, [](auto byte) { return byte == 0; });
@@ -15,7 +20,7 @@ GidKind kind_of(const GidAddress& address) {
   // InfiniBand shows an unused entry as the bare subnet prefix.
   if (zero(link_local ? 2 : 0, address.size())) return GidKind::hole;
   if (link_local) return GidKind::link_local;
-  if (!zero(0, 10) || address[10] != 0xff || address[11] != 0xff) return GidKind::ipv6;
+  if (!is_ipv4(address)) return GidKind::ipv6;
   return address[12] == 169 && address[13] == 254 ? GidKind::link_local : GidKind::ipv4;
 }
 

@@ -20,6 +20,9 @@ struct Gid {
 // RoCE v2 with a routable address (IPv4 before IPv6), then link-local v2, then v1. Holes are skipped.
 std::optional<Gid> choose_gid(std::span<const Gid> table);
 
+// RoCE v2 maps an IPv4 address to ::ffff:a.b.c.d.
+bool is_ipv4(const GidAddress& address);
+
 std::string to_string(const GidAddress& address);
 std::optional<GidAddress> parse_gid(std::string_view text);
 

@@ -76,11 +76,6 @@ bool fits_its_kind(const Handshake& handshake) {
   return false;
 }
 
-bool is_ipv4(const host::GidAddress& gid) {
-  constexpr std::array<std::uint8_t, 12> kMapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
-  return std::equal(kMapped.begin(), kMapped.end(), gid.begin());
-}
-
 }  // namespace
 
 std::array<std::byte, PortAddress::kSize> PortAddress::encode() const {
@@ -115,7 +110,7 @@ Result<> PortAddress::reaches(const PortAddress& peer) const {
   const char* obstacle = nullptr;
   if (network != peer.network) {
     obstacle = "kinds of network";
-  } else if (network == Network::roce_v2 && is_ipv4(gid) != is_ipv4(peer.gid)) {
+  } else if (network == Network::roce_v2 && host::is_ipv4(gid) != host::is_ipv4(peer.gid)) {
     obstacle = "versions of IP";
   } else if (network == Network::infiniband &&
              !std::equal(gid.begin(), gid.begin() + kSubnetPrefixBytes, peer.gid.begin())) {

@@ -74,7 +74,7 @@ bool covers(const Route& route, const host::GidAddress& address) {
 }  // namespace
 
 bool IpRoutes::lead_to(const host::GidAddress& peer) const {
-  const bool ipv4 = covers({{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff}, kMappedBits}, peer);
+  const bool ipv4 = host::is_ipv4(peer);
   return std::ranges::any_of(routes_, [&](const Route& route) {
     return (route.interface == interface_ || route.interface <= kLoopback) && covers(route, peer) &&
            (!ipv4 || route.bits >= kMappedBits);
