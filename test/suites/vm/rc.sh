@@ -1,5 +1,5 @@
 #!/bin/bash
-# skua_rc under whole programs. long/vm/rc.sh has the full matrix.
+# skua_rc under whole programs. long/vm/rc.sh has further routes, memories and faults.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 # shellcheck source=test/suites/rc.bash
@@ -11,6 +11,15 @@ UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "no stale key without hooks" reused_addresses
 
 check "10 MiB of ROCm memory go by dma-buf" carried dmabuf 1 ten_mebibytes rocm
+check "10 MiB of CUDA memory go by dma-buf" carried dmabuf 1 ten_mebibytes cuda
+check "10 MiB go from CUDA to ROCm by dma-buf" carried dmabuf 1 ten_mebibytes cuda,rocm --peer-mem rocm
+SKUA_SIM_NIC_DMABUF=0 SKUA_SIM_PEERMEM=1 check "10 MiB go by peer memory" carried peermem 1 ten_mebibytes rocm
+for here in cuda rocm host; do
+    for there in cuda rocm host; do
+        check "$here to $there" carried any 21 between $here $there -t all -s 1,4097,300001
+    done
+done
+check "every test goes by dma-buf on ROCm" carried dmabuf 14 between rocm rocm -t all -s 5001,300001
 check "every test goes by dma-buf on CUDA" carried dmabuf 7 between cuda cuda -t all -s 300001
 check "every test goes by dma-buf from CUDA to ROCm" carried dmabuf 7 between cuda rocm -t all -s 300001
 SKUA_SIM_NIC_DMABUF=0 SKUA_SIM_PEERMEM=1 check "every test goes by peer memory from ROCm to CUDA" \

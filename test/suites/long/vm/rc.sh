@@ -1,23 +1,13 @@
 #!/bin/bash
-# skua_rc's whole matrix, and its faults on the default time limits.
+# skua_rc's further routes and memories, and its faults on the default time limits.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../../lib.sh"
 # shellcheck source=test/suites/rc.bash
 source "$top/test/suites/rc.bash"
 limit=900
 
-check "10 MiB of CUDA memory go by dma-buf" carried dmabuf 1 ten_mebibytes cuda
-check "10 MiB go from CUDA to ROCm by dma-buf" carried dmabuf 1 ten_mebibytes cuda,rocm --peer-mem rocm
-SKUA_SIM_NIC_DMABUF=0 SKUA_SIM_PEERMEM=1 check "10 MiB go by peer memory" carried peermem 1 ten_mebibytes rocm
 UCX_SKUA_KERNEL_CONFIG='' check "10 MiB are staged where the kernel rules dma-buf out" \
     staged_for p2pdma-off 2 staged 1 ten_mebibytes rocm
-
-for here in cuda rocm host; do
-    for there in cuda rocm host; do
-        check "$here to $there" carried any 21 between $here $there -t all -s 1,4097,300001
-    done
-done
-check "every test goes by dma-buf on ROCm" carried dmabuf 14 between rocm rocm -t all -s 5001,300001
 check "every test goes by dma-buf on VMM memory" carried dmabuf 7 between cuda-vmm cuda-vmm -t all -s 3000001
 check "only the first side stages" \
     staged_for managed-memory 1 dmabuf+staged 7 between cuda-managed rocm -t all -s 300001
