@@ -24,7 +24,8 @@ through_ucc() {
 }
 check_output "openmpi: UCC's all-reduce runs on skua" 'Allreduce.*TL_UCP' through_ucc
 
-over_tcp() { UCX_TLS=tcp,self,skua_cuda python_job; }
+# With MPI_THREAD_MULTIPLE, Open MPI can hang in MPI_Win_free over TCP, also without skua.
+over_tcp() { MPI4PY_RC_THREAD_LEVEL=serialized UCX_TLS=tcp,self,skua_cuda python_job; }
 check_fails "the mpi4py test notices when skua carries nothing" 'skua carried 0 bytes' over_tcp
 
 # The agent stands in for ssh, which passes no environment on.
