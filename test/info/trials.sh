@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154,SC2034 # the variables are test/suites/lib.sh's
 # Set-up for the suites that run skua_info's trials on simulated GPUs and Soft-RoCE.
-printf 'CONFIG_%s=y\n' PCI_P2PDMA DMABUF_MOVE_NOTIFY >"$scratch/config"
-export UCX_SKUA_KERNEL_CONFIG=$scratch/config UCX_NET_DEVICES=rxe0:1 SKUA_SIM_CUDA_GPUS=1 SKUA_SIM_ROCM_GPUS=1
+UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config)
+export UCX_SKUA_KERNEL_CONFIG UCX_NET_DEVICES=rxe0:1 SKUA_SIM_CUDA_GPUS=1 SKUA_SIM_ROCM_GPUS=1
 
 # Every pattern must match the report, read as one line.
 reports() { # PATTERN... -- COMMAND...

@@ -67,6 +67,5 @@ two_machines() { # ROUTES STEP...
 
 # Only the first machine has the kernel config, and only its ROCm rank needs one.
 zero_copy() { # STEP...
-    printf '%s\n' CONFIG_PCI_P2PDMA=y CONFIG_DMABUF_MOVE_NOTIFY=y >"${scratch:?}/config"
-    UCX_SKUA_ROUTES=dmabuf UCX_SKUA_KERNEL_CONFIG=$scratch/config two_machines dmabuf "$@"
+    UCX_SKUA_ROUTES=dmabuf UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config) two_machines dmabuf "$@"
 }

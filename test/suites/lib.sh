@@ -41,6 +41,13 @@ declare -A _count=([passed]=0 [failed]=0 [skipped]=0)
 _groups=()
 
 with_build() { "$top/contrib/with-build" "$@"; }
+make_variable() { make -sC "$build" --eval "value: ; @echo \$($1)" value; }
+
+# Prints the path of a kernel config that allows dma-buf.
+dmabuf_config() {
+    printf 'CONFIG_%s=y\n' PCI_P2PDMA DMABUF_MOVE_NOTIFY >"$scratch/config"
+    echo "$scratch/config"
+}
 
 _record() { # OUTCOME TEXT [HOW_MANY]
     _count[$1]=$((${_count[$1]} + ${3:-1}))

@@ -1,8 +1,8 @@
 # shellcheck shell=bash disable=SC2154 # lib.sh comes first
 # What the suites of skua_rc share.
 
-printf 'CONFIG_%s=y\n' PCI_P2PDMA DMABUF_MOVE_NOTIFY >"$scratch/config"
-export UCX_SKUA_KERNEL_CONFIG=$scratch/config
+UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config)
+export UCX_SKUA_KERNEL_CONFIG
 
 # The emulator takes long to pin and fill the usual amounts.
 lean() { UCX_SKUA_STAGE_BYTES=1M UCX_SKUA_RC_RECEIVE_BUFFERS=64 "$@"; }

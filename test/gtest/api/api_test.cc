@@ -39,6 +39,12 @@ std::uint64_t counter(skua_counter_t which) {
   return values[which];
 }
 
+// As under ThreadSanitizer, which they crash.
+bool lacks_mmap_hooks() {
+  const char* mode = std::getenv("UCX_MEM_MMAP_HOOK_MODE");
+  return mode != nullptr && std::string(mode) == "none";
+}
+
 // Two workers, joined by one of skua's wires. One that sent to itself would only copy.
 class Loop {
  public:
@@ -164,9 +170,7 @@ TEST(Api, CountsWhatAWireCarries) {
 
 // If UCP took the buffer for host memory afterwards, the last transfer would crash.
 TEST(Api, ADroppedBufferIsRegisteredAgainAndStillWorks) {
-#ifdef __SANITIZE_THREAD__
-  GTEST_SKIP() << "UCP's cache needs the mmap hooks, which crash ThreadSanitizer";
-#endif
+  if (lacks_mmap_hooks()) GTEST_SKIP() << "without UCX's mmap hooks, UCP caches no registrations";
   Loop loop("skua_shm");
   Buffer from(Memory::cuda, kSize);
   const Buffer to(Memory::cuda, kSize);
@@ -198,9 +202,7 @@ TEST(Nic, TheAnswerIsTheRouteThatTransfersTake) {
 }
 
 TEST(Nic, DroppingGivesTheRegistrationsBack) {
-  const char* hooks = std::getenv("UCX_MEM_MMAP_HOOK_MODE");
-  if (hooks != nullptr && std::string(hooks) == "none")
-    GTEST_SKIP() << "without UCX's mmap hooks, UCP caches no registrations";
+  if (lacks_mmap_hooks()) GTEST_SKIP() << "without UCX's mmap hooks, UCP caches no registrations";
   Loop loop("skua_rc");
   Buffer from(Memory::cuda, kSize);
   const Buffer to(Memory::cuda, kSize);

@@ -12,14 +12,13 @@ exports_its_header() {
 check "it exports the header's functions, versioned, and nothing else" exports_its_header
 
 # Nothing but the installation and UCX is on any path.
-variable() { sed -n "s/^$1 = //p" "$build/Makefile"; }
-installed=$scratch/root$(make -sC "$build" --eval "libdir: ; @echo \$(libdir)" libdir)
+installed=$scratch/root$(make_variable libdir)
 compile() { # SOURCE
     local flags
     read -ra flags <<<"$(PKG_CONFIG_SYSROOT_DIR=$scratch/root PKG_CONFIG_PATH=$installed/pkgconfig \
-        pkg-config --cflags --libs skua) $(pkg-config --cflags --libs ucx) $(variable LDFLAGS)"
+        pkg-config --cflags --libs skua) $(pkg-config --cflags --libs ucx) $(make_variable LDFLAGS)"
     cc -std=c99 -Wall -Werror "$1" -Wl,--as-needed "${flags[@]}" \
-        "-Wl,-rpath,$installed:$(variable ucx_libdir)" -o "$scratch/program"
+        "-Wl,-rpath,$installed:$(make_variable ucx_libdir)" -o "$scratch/program"
 }
 bare() { env -i "LD_LIBRARY_PATH=$build/stage/sim/rocm" "$scratch/program" "$@"; }
 
@@ -29,7 +28,7 @@ example() {
     bare rocm
 }
 check_output "the example runs from an installation, with no environment" \
-    "^skua $(variable VERSION), route: staged" example
+    "^skua $(make_variable VERSION), route: staged" example
 
 linking_is_enough() {
     cat >"$scratch/silent.c" <<'END'

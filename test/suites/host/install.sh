@@ -3,10 +3,9 @@
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
-variable() { make -sC "$build" --eval "value: ; @echo \$($1)" value; }
 root=$scratch/root
-prefix=$root$(variable prefix)
-version=$(variable VERSION)
+prefix=$root$(make_variable prefix)
+version=$(make_variable VERSION)
 
 installs_the_list() {
     make -sC "$build" install DESTDIR="$root"

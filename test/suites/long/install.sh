@@ -6,7 +6,7 @@ source "$(dirname "$0")/../lib.sh"
 source "$top/test/suites/transfers.bash"
 
 limit=3600
-name=skua-$(sed -n 's/^VERSION = //p' "$build/Makefile")
+name=skua-$(make_variable VERSION)
 ucx=$SKUA_DEPS/ucx-1.22 headers=$SKUA_DEPS/gpu-headers
 export MAKEFLAGS=-j${SKUA_JOBS:-$(nproc)}
 
@@ -17,8 +17,7 @@ as_user() { env -u UCX_MODULE_DIR -u LD_LIBRARY_PATH -u PKG_CONFIG_PATH PATH=/us
 does_its_job() { # PREFIX
     local drivers=LD_LIBRARY_PATH=$build/stage/sim/cuda:$build/stage/sim/rocm
     verified skua_shm cuda rocm as_user "$drivers" "$1"/bin/skua_{run,perftest}
-    printf '%s=y\n' CONFIG_PCI_P2PDMA CONFIG_DMABUF_MOVE_NOTIFY >"$scratch/config"
-    with_build --vm env -u UCX_MODULE_DIR "$drivers" UCX_SKUA_KERNEL_CONFIG="$scratch/config" UCX_TLS=skua_rc,skua_rocm \
+    with_build --vm env -u UCX_MODULE_DIR "$drivers" UCX_SKUA_KERNEL_CONFIG="$(dmabuf_config)" UCX_TLS=skua_rc,skua_rocm \
         "$1"/bin/skua_{run,perftest} --local -t ucp_am_bw -m rocm -s 10M -n 2 -w 0 --verify --json |
         jq -e '.verified and .bytes.dmabuf == 20971520'
 }
