@@ -1,6 +1,6 @@
 // Collecting this host's facts, which a process does at most once, and deciding a route from them.
-#include "md/route_decision.h"
-#include "md/route_plan.h"
+#include "md/route/decision.h"
+#include "md/route/plan.h"
 #include "micro/harness.h"
 
 namespace skua::micro {

@@ -5,7 +5,7 @@
 #include <cstdio>
 #include <vector>
 
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "transport/side.h"
 
 namespace skua::micro {

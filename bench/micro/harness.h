@@ -9,7 +9,7 @@
 #include <string>
 
 #include "base/result.h"
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 #include "memory/buffer.h"
 
 namespace skua::micro {

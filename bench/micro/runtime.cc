@@ -1,5 +1,5 @@
 // Questions to the GPU drivers: what a pointer is, which allocation holds it, and its dma-buf.
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "micro/harness.h"
 
 namespace skua::micro {

@@ -5,7 +5,7 @@
 #include <chrono>
 
 #include "micro/harness.h"
-#include "tl/stage/engine.h"
+#include "tl/transfer/engine.h"
 
 namespace skua::micro {
 namespace {
@@ -31,13 +31,13 @@ class Pages {
 };
 
 // A worker with one registered buffer, and its end of the link.
-class Node final : public stage::Link {
+class Node final : public transfer::Link {
  public:
-  Node(Memory memory, std::size_t size, stage::Pool& pool)
+  Node(Memory memory, std::size_t size, transfer::Pool& pool)
       : buffer(memory, size),
         registry({}, nullptr),
         registration(*must(registry.add(buffer.data(), size, UCT_MD_MEM_ACCESS_ALL))),
-        engine(registry, counters, {[&pool] { return Result<stage::Pool*>(&pool); }, true}),
+        engine(registry, counters, {[&pool] { return Result<transfer::Pool*>(&pool); }, true}),
         pool_(pool) {}
   ~Node() override { engine.abandon(*this, UCS_ERR_CANCELED); }
 
@@ -46,7 +46,7 @@ class Node final : public stage::Link {
     sent_[unread_++].assign(message.begin(), message.end());
     return true;
   }
-  stage::Pool* peer_pool() override { return &pool_; }
+  transfer::Pool* peer_pool() override { return &pool_; }
 
   void progress(Node& peer) {
     for (const auto& message : std::span(peer.sent_).first(std::exchange(peer.unread_, 0)))
@@ -58,11 +58,11 @@ class Node final : public stage::Link {
   Counters counters;
   md::Registry registry;
   md::Registration& registration;
-  stage::Engine engine;
+  transfer::Engine engine;
 
  private:
-  stage::Pool& pool_;
-  std::array<std::vector<std::byte>, stage::kMaxRequests> sent_;
+  transfer::Pool& pool_;
+  std::array<std::vector<std::byte>, transfer::kMaxRequests> sent_;
   std::size_t unread_ = 0;
 };
 
@@ -118,7 +118,7 @@ class Put {
   std::size_t window_;
   uct_completion_t completion_{};  // outlives the engines, which cancel what an error has left
   Pages pages_;
-  stage::Pool pool_;
+  transfer::Pool pool_;
   Node source_;
   Node target_;
   md::Access access_;

@@ -10,9 +10,9 @@
 #include "base/ucx/boundary.h"
 #include "base/ucx/memory_events.h"
 #include "config.h"
+#include "md/gpu/vendors.h"
 #include "md/registry/registry.h"
 #include "md/registry/route_choice.h"
-#include "md/vendors.h"
 
 namespace skua::api {
 namespace {

@@ -1,7 +1,9 @@
 libskuacore_la_SOURCES += \
+	src/base/background.cc src/base/background.h \
 	src/base/bytes.h \
 	src/base/counters.cc src/base/counters.h \
 	src/base/file_descriptor.h \
+	src/base/fork.cc src/base/fork.h \
 	src/base/library.cc src/base/library.h \
 	src/base/log.cc src/base/log.h \
 	src/base/private_descriptor.cc src/base/private_descriptor.h \

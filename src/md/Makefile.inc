@@ -1,13 +1,12 @@
-libskuacore_la_SOURCES += src/md/runtime.h src/md/vendors.cc src/md/vendors.h
+libskuacore_la_SOURCES += src/md/gpu/runtime.h src/md/gpu/vendors.cc src/md/gpu/vendors.h
 libskuacore_la_SOURCES += \
-	src/md/allocation_ledger.cc src/md/allocation_ledger.h \
-	src/md/gpu_domain.cc src/md/gpu_domain.h \
-	src/md/host_registration.cc src/md/host_registration.h \
-	src/md/blocking_copier.cc src/md/blocking_copier.h \
-	src/md/bounce_buffer.cc src/md/bounce_buffer.h \
-	src/md/fork.cc src/md/fork.h \
-	src/md/shared_pins.cc src/md/shared_pins.h \
-	src/md/symbols.h
+	src/md/gpu/allocation_ledger.cc src/md/gpu/allocation_ledger.h \
+	src/md/gpu/domain.cc src/md/gpu/domain.h \
+	src/md/gpu/host_registration.cc src/md/gpu/host_registration.h \
+	src/md/gpu/blocking_copier.cc src/md/gpu/blocking_copier.h \
+	src/md/gpu/bounce_buffer.cc src/md/gpu/bounce_buffer.h \
+	src/md/gpu/shared_pins.cc src/md/gpu/shared_pins.h \
+	src/md/gpu/symbols.h
 
 # Each vendor's Runtime, for its plugin and for programs that ask the drivers themselves.
 VENDOR_LIBS =
@@ -36,10 +35,10 @@ noinst_LTLIBRARIES += $(VENDOR_LIBS)
 # The rules need no vendor header: a snapshot of any host can be judged with any build.
 libskuacore_la_SOURCES += \
 	src/md/cuda/route_rules.cc src/md/rocm/route_rules.cc \
-	src/md/route_decision.cc src/md/route_decision.h \
-	src/md/route_path.cc src/md/route_path.h \
-	src/md/route_plan.cc src/md/route_plan.h \
-	src/md/route_reason.h
+	src/md/route/decision.cc src/md/route/decision.h \
+	src/md/route/path.cc src/md/route/path.h \
+	src/md/route/plan.cc src/md/route/plan.h \
+	src/md/route/reason.h
 
 libskuacore_la_SOURCES += \
 	src/md/registry/binding.cc src/md/registry/binding.h \

@@ -2,16 +2,16 @@ include src/tl/copy/Makefile.inc
 include src/tl/rc/Makefile.inc
 
 libskuacore_la_SOURCES += \
-	src/tl/stage/copier.cc src/tl/stage/copier.h \
-	src/tl/stage/engine.cc src/tl/stage/engine.h \
-	src/tl/stage/gatherer.cc src/tl/stage/gatherer.h \
-	src/tl/stage/initiator.cc src/tl/stage/initiator.h \
-	src/tl/stage/link.h \
-	src/tl/stage/message.cc src/tl/stage/message.h \
-	src/tl/stage/pool.cc src/tl/stage/pool.h \
-	src/tl/stage/pool_allocator.cc src/tl/stage/pool_allocator.h \
-	src/tl/stage/target.cc src/tl/stage/target.h \
-	src/tl/stage/workshop.cc src/tl/stage/workshop.h \
+	src/tl/transfer/copier.cc src/tl/transfer/copier.h \
+	src/tl/transfer/engine.cc src/tl/transfer/engine.h \
+	src/tl/transfer/gatherer.cc src/tl/transfer/gatherer.h \
+	src/tl/transfer/initiator.cc src/tl/transfer/initiator.h \
+	src/tl/transfer/link.h \
+	src/tl/transfer/message.cc src/tl/transfer/message.h \
+	src/tl/transfer/pool.cc src/tl/transfer/pool.h \
+	src/tl/transfer/pool_allocator.cc src/tl/transfer/pool_allocator.h \
+	src/tl/transfer/target.cc src/tl/transfer/target.h \
+	src/tl/transfer/workshop.cc src/tl/transfer/workshop.h \
 	src/tl/wire/domain.cc src/tl/wire/domain.h \
 	src/tl/wire/endpoint.cc src/tl/wire/endpoint.h \
 	src/tl/wire/events.cc src/tl/wire/events.h \

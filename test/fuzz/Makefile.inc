@@ -3,7 +3,7 @@
 FUZZERS = formats kernel_config
 kernel_config_FUZZED = src/base/host/kernel_parsers.cc src/base/host/text.cc
 formats_FUZZED = src/base/result.cc src/md/registry/remote_key.cc \
-	src/base/host/gid.cc src/tl/rc/format.cc src/tl/shm/format.cc src/tl/stage/message.cc
+	src/base/host/gid.cc src/tl/rc/format.cc src/tl/shm/format.cc src/tl/transfer/message.cc
 
 FUZZ_CXX = clang++
 FUZZ_FLAGS = -std=c++20 -O0 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all

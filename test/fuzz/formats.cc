@@ -11,7 +11,7 @@
 #include "tl/rc/format.h"
 #include "tl/shm/format.h"
 #include "tl/shm/ring.h"
-#include "tl/stage/message.h"
+#include "tl/transfer/message.h"
 
 namespace skua {
 namespace {
@@ -39,17 +39,17 @@ void try_key(Bytes input) {
 }
 
 void try_message(Bytes input) {
-  const auto message = stage::decode(input);
+  const auto message = transfer::decode(input);
   if (!accepted(message)) return;
-  using Kind = stage::Message::Kind;
+  using Kind = transfer::Message::Kind;
   if (message->kind == Kind::reply || message->kind == Kind::complaint) {
     SKUA_REQUIRE(message->status <= UCS_OK && message->status != UCS_ERR_NO_RESOURCE);
     SKUA_REQUIRE(message->kind == Kind::reply || message->status != UCS_OK);
   } else {
-    SKUA_REQUIRE(message->length > 0 && message->length <= stage::kMaxFragment);
+    SKUA_REQUIRE(message->length > 0 && message->length <= transfer::kMaxFragment);
   }
-  std::array<std::byte, stage::kMaxMessageSize> again{};
-  SKUA_REQUIRE(same({again.data(), stage::encode(*message, again)}, input));
+  std::array<std::byte, transfer::kMaxMessageSize> again{};
+  SKUA_REQUIRE(same({again.data(), transfer::encode(*message, again)}, input));
 }
 
 void try_address(Bytes input) {

@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "gpu/cuda_application.h"
-#include "md/blocking_copier.h"
 #include "md/cuda/queue.h"
+#include "md/gpu/blocking_copier.h"
 
 namespace skua::test {
 namespace {

@@ -6,9 +6,9 @@
 #include <cstdint>
 #include <span>
 
+#include "base/fork.h"
 #include "base/result.h"
-#include "md/fork.h"
-#include "md/symbols.h"
+#include "md/gpu/symbols.h"
 
 static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or later; the driver may be older");
 

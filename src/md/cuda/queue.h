@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "md/cuda/driver.h"
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 
 namespace skua::md::cuda {
 

@@ -1,4 +1,4 @@
-#include "md/route_decision.h"
+#include "md/route/decision.h"
 
 namespace skua::md {
 namespace {

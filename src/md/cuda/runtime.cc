@@ -8,12 +8,12 @@
 
 #include "base/file_descriptor.h"
 #include "base/log.h"
-#include "md/blocking_copier.h"
 #include "md/cuda/contexts.h"
 #include "md/cuda/driver.h"
 #include "md/cuda/queue.h"
 #include "md/cuda/vendor.h"
-#include "md/shared_pins.h"
+#include "md/gpu/blocking_copier.h"
+#include "md/gpu/shared_pins.h"
 
 namespace skua::md::cuda {
 namespace {

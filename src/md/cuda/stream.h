@@ -8,7 +8,7 @@
 
 #include "md/cuda/arrival_watch.h"
 #include "md/cuda/driver.h"
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 
 namespace skua::md::cuda {
 

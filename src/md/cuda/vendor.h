@@ -1,6 +1,6 @@
 #pragma once
 
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 
 namespace skua::md::cuda {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <thread>
 
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 
 namespace skua::md {
 namespace {

@@ -7,8 +7,8 @@
 #include <optional>
 #include <vector>
 
+#include "md/gpu/runtime.h"
 #include "md/registry/nic.h"
-#include "md/runtime.h"
 
 namespace skua::md {
 

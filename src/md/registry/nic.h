@@ -5,7 +5,7 @@
 #include <memory>
 
 #include "base/result.h"
-#include "md/route_plan.h"
+#include "md/route/plan.h"
 
 namespace skua::md {
 

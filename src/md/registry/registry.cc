@@ -9,8 +9,8 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "base/ucx/boundary.h"
+#include "md/gpu/vendors.h"
 #include "md/registry/route_choice.h"
-#include "md/vendors.h"
 
 namespace skua::md {
 namespace {

@@ -4,8 +4,8 @@
 #include <map>
 #include <shared_mutex>
 
+#include "md/gpu/runtime.h"
 #include "md/rocm/driver.h"
-#include "md/runtime.h"
 
 namespace skua::md::rocm {
 

@@ -3,9 +3,9 @@
 #include <hsa/hsa.h>
 #include <hsa/hsa_ext_amd.h>
 
+#include "base/fork.h"
 #include "base/result.h"
-#include "md/fork.h"
-#include "md/symbols.h"
+#include "md/gpu/symbols.h"
 
 #define SKUA_HSA_REQUIRED(X)                \
   X(hsa_init)                               \

@@ -2,8 +2,8 @@
 
 #include <memory>
 
+#include "md/gpu/runtime.h"
 #include "md/rocm/driver.h"
-#include "md/runtime.h"
 
 namespace skua::md::rocm {
 

@@ -1,7 +1,7 @@
 #include <algorithm>
 
-#include "md/route_decision.h"
-#include "md/route_path.h"
+#include "md/route/decision.h"
+#include "md/route/path.h"
 
 // Where one of these conditions fails, a dma-buf registration still passes: amdgpu moves the buffer to host
 // memory and says nothing.

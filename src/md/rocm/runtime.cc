@@ -3,12 +3,12 @@
 #include <atomic>
 #include <vector>
 
-#include "md/blocking_copier.h"
+#include "md/gpu/blocking_copier.h"
+#include "md/gpu/shared_pins.h"
 #include "md/rocm/allocation_ids.h"
 #include "md/rocm/driver.h"
 #include "md/rocm/queue.h"
 #include "md/rocm/vendor.h"
-#include "md/shared_pins.h"
 
 namespace skua::md::rocm {
 namespace {

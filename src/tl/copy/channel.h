@@ -5,7 +5,7 @@
 #include <deque>
 #include <memory>
 
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 
 namespace skua::tl::copy {
 

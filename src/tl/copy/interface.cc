@@ -11,7 +11,7 @@
 
 #include "base/log.h"
 #include "base/ucx/endpoint_operations.h"
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "tl/copy/endpoint.h"
 
 namespace skua::tl::copy {

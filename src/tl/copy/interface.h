@@ -6,7 +6,7 @@
 
 #include "base/file_descriptor.h"
 #include "base/ucx/interface.h"
-#include "md/host_registration.h"
+#include "md/gpu/host_registration.h"
 #include "tl/copy/channel.h"
 
 namespace skua::tl::copy {

@@ -1,6 +1,6 @@
 #include "tl/copy/plugin.h"
 
-#include "md/gpu_domain.h"
+#include "md/gpu/domain.h"
 #include "tl/copy/interface.h"
 
 namespace skua::tl::copy {

@@ -1,8 +1,8 @@
 #pragma once
 
 #include "base/ucx/plugin.h"
-#include "md/runtime.h"
-#include "md/vendors.h"
+#include "md/gpu/runtime.h"
+#include "md/gpu/vendors.h"
 
 namespace skua::tl::copy {
 

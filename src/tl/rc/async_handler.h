@@ -3,8 +3,8 @@
 #include <atomic>
 #include <functional>
 
+#include "base/fork.h"
 #include "base/result.h"
-#include "md/fork.h"
 
 namespace skua::rc {
 
@@ -22,7 +22,7 @@ class AsyncHandler {
  private:
   int fd_ = -1;
   std::function<void()> handle_;
-  md::ProcessMark mark_;
+  ProcessMark mark_;
   // UCX waits for a call in a way that ThreadSanitizer cannot see.
   std::atomic<bool> called_ = false;
 };

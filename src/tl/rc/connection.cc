@@ -3,13 +3,13 @@
 #include <cstring>
 
 #include "base/log.h"
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "tl/rc/interface.h"
 
 namespace skua::rc {
 namespace {
 
-using stage::WireAddress;
+using transfer::WireAddress;
 
 constexpr int kMaxBuffers = 64;  // of one connection, so that a stalled peer leaves the others theirs
 
@@ -330,14 +330,14 @@ bool Connection::send(std::span<const std::byte> bytes) {
   return true;
 }
 
-bool Connection::read(WireAddress local, WireAddress remote, std::size_t length, stage::Fragment& ticket) {
+bool Connection::read(WireAddress local, WireAddress remote, std::size_t length, transfer::Fragment& ticket) {
   if (!has_room(1)) return false;
   read_registered(remote, {.ticket = &ticket, .local = piece_of(local, length)});
   return true;
 }
 
 bool Connection::write(WireAddress local, WireAddress remote, std::size_t length, bool flush,
-                       stage::Fragment& ticket) {
+                       transfer::Fragment& ticket) {
   if (!has_room(2)) return false;
   Operation then{.ticket = &ticket, .local = piece_of(local, length)};
   if (flush || !peer_.relaxed_ordering || !is_outgoing()) {

@@ -10,7 +10,7 @@
 
 #include "base/queue.h"
 #include "tl/rc/queues.h"
-#include "tl/stage/link.h"
+#include "tl/transfer/link.h"
 
 namespace skua::wire {
 class Endpoint;
@@ -25,7 +25,7 @@ struct Operation {
   Operation* next = nullptr;
   int requests = 0;  // that end with it; 0 for a flush that waits for the operation before it
   uct_completion_t* completion = nullptr;
-  stage::Fragment* ticket = nullptr;
+  transfer::Fragment* ticket = nullptr;
   SendBuffer* buffer = nullptr;
   uct_unpack_callback_t unpack = nullptr;  // takes what was read into the buffer
   void* unpack_argument = nullptr;
@@ -35,7 +35,7 @@ struct Operation {
 
 // One queue pair: an endpoint's, or the far end of a peer's. A caller asks has_room() or can_send() before it
 // posts. A post that fails ends the connection, like one that the network loses.
-class Connection final : public stage::Link {
+class Connection final : public transfer::Link {
  public:
   // `endpoint` is null where the peer has called.
   Connection(Interface& interface, wire::Endpoint* endpoint, const PortAddress& port, std::uint64_t worker)
@@ -91,10 +91,10 @@ class Connection final : public stage::Link {
   void send_registered(std::uint32_t what, std::span<ibv_sge> pieces, const Operation& then);
 
   // These three need room for two. With `flush`, a read of the same memory follows the write.
-  void write_inline(ibv_sge local, stage::WireAddress remote, bool flush);
-  void write_registered(stage::WireAddress remote, bool flush, const Operation& then);
-  void read_registered(stage::WireAddress remote, const Operation& then);
-  void atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, stage::WireAddress remote,
+  void write_inline(ibv_sge local, transfer::WireAddress remote, bool flush);
+  void write_registered(transfer::WireAddress remote, bool flush, const Operation& then);
+  void read_registered(transfer::WireAddress remote, const Operation& then);
+  void atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, transfer::WireAddress remote,
               const Operation& then);
 
   // A write of no bytes, which the peer's NIC acknowledges.
@@ -125,10 +125,10 @@ class Connection final : public stage::Link {
   void tick(bool roll_call);
 
   bool send(std::span<const std::byte> bytes) override;
-  bool read(stage::WireAddress local, stage::WireAddress remote, std::size_t length,
-            stage::Fragment& ticket) override;
-  bool write(stage::WireAddress local, stage::WireAddress remote, std::size_t length, bool flush,
-             stage::Fragment& ticket) override;
+  bool read(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length,
+            transfer::Fragment& ticket) override;
+  bool write(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length, bool flush,
+             transfer::Fragment& ticket) override;
   void peer_complained(const Error& error) override;
 
  private:
@@ -149,7 +149,7 @@ class Connection final : public stage::Link {
   void submit(ibv_send_wr& first, unsigned flags, int count);
   void post_quietly(ibv_send_wr& request, unsigned flags);
   void post_signalled(ibv_send_wr& request, unsigned flags, const Operation& then);
-  void post_with_read_behind(ibv_send_wr& write, unsigned flags, stage::WireAddress remote,
+  void post_with_read_behind(ibv_send_wr& write, unsigned flags, transfer::WireAddress remote,
                              const Operation& then);
   void expect(const Operation& then, int requests);
   void read_behind_writes(uct_completion_t* completion);

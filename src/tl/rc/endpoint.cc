@@ -5,13 +5,13 @@
 
 #include "base/log.h"
 #include "base/ucx/endpoint_operations.h"
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "tl/rc/interface.h"
 
 namespace skua::rc {
 namespace {
 
-stage::WireAddress address_of(std::uint64_t remote, md::RemoteKey key) {
+transfer::WireAddress address_of(std::uint64_t remote, md::RemoteKey key) {
   return {remote, static_cast<std::uint32_t>(key.token())};
 }
 

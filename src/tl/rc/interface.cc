@@ -79,7 +79,7 @@ Result<> Interface::start() {
 }
 
 // A smaller pool is slower, and better than none.
-Result<stage::Pool*> Interface::open_pool() {
+Result<transfer::Pool*> Interface::open_pool() {
   constexpr unsigned kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   std::optional<Error> first_error;
   for (std::size_t size = registry().settings().stage_bytes; size >= kLeastPool; size /= 4) {
@@ -93,7 +93,7 @@ Result<stage::Pool*> Interface::open_pool() {
     }
     const PinnedMemory& pinned = pool_memory_.emplace(std::move(*memory));
     return &pool_.emplace(std::span(pinned.data(), pinned.size()),
-                          stage::WireAddress{pinned.address(), pinned.remote_key()}, pinned.local_key());
+                          transfer::WireAddress{pinned.address(), pinned.remote_key()}, pinned.local_key());
   }
   const Error error = first_error.value_or(Error{});
   return fail(error.status, "cannot register staging memory: {}", error.message);

@@ -60,7 +60,7 @@ class Interface final : public wire::Interface {
 
   Result<> start();
   Result<> use(Queues& queues);
-  Result<stage::Pool*> open_pool();
+  Result<transfer::Pool*> open_pool();
   void enlist(Connection& connection, QueuePair pair);
   Connection* find(std::uint32_t qp);
   Connection* find_slowly(std::uint32_t qp);
@@ -84,14 +84,14 @@ class Interface final : public wire::Interface {
   std::uint32_t recent_qp_ = 0;
   Connection* recent_ = nullptr;
   std::atomic<bool> has_chores_ = true;  // the switchboard sets it too; always set while there are no queues
-  md::ProcessMark mark_;
+  ProcessMark mark_;
 
   const Port port_;
   mutable IpRoutes ip_routes_;
   const bool stands_back_;
   const std::size_t max_transfer_;
   std::optional<PinnedMemory> pool_memory_;
-  std::optional<stage::Pool> pool_;
+  std::optional<transfer::Pool> pool_;
   std::unique_ptr<Switchboard> switchboard_;  // null if it could not start, and we stand back
   Recycler<Operation> operations_;
   std::unordered_map<std::uint32_t, Connection*> connections_;  // by queue pair, as is the next

@@ -103,7 +103,7 @@ class Switchboard final : FaultListener {
   std::atomic<bool>& alert_;
   const Clock::duration timeout_;
   InterfaceAddress address_;
-  md::ProcessMark mark_;
+  ProcessMark mark_;
   PrivateDescriptor bell_;
   PrivateDescriptor timer_;
   std::atomic<bool> has_news_ = false;

@@ -5,7 +5,7 @@
 #include <unistd.h>
 
 #include "base/log.h"
-#include "md/route_plan.h"
+#include "md/route/plan.h"
 
 namespace skua::rc {
 namespace {

@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "base/fork.h"
 #include "base/result.h"
-#include "md/fork.h"
 
 namespace skua::rc {
 
@@ -31,7 +31,7 @@ class Release {
   }
   static void report(int outcome);
 
-  md::ProcessMark mark_;
+  ProcessMark mark_;
 };
 
 template <class Object>

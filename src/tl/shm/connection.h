@@ -8,7 +8,7 @@
 #include "tl/shm/ring.h"
 #include "tl/shm/segment.h"
 #include "tl/shm/socket.h"
-#include "tl/stage/link.h"
+#include "tl/transfer/link.h"
 
 namespace skua::shm {
 
@@ -17,7 +17,7 @@ class Interface;
 
 // One endpoint's connection, at either end: a ring for its messages and staging requests, a ring back for
 // the replies, and a socket. The endpoint can send at once, before the other side has noticed it.
-class Connection final : public stage::Link {
+class Connection final : public transfer::Link {
  public:
   static Result<std::unique_ptr<Connection>> dial(Interface& interface, std::uint64_t peer, Endpoint& owner);
   static Result<std::unique_ptr<Connection>> answer(Interface& interface, Socket socket);
@@ -32,7 +32,7 @@ class Connection final : public stage::Link {
   }
 
   bool send(std::span<const std::byte> message) override;
-  stage::Pool* peer_pool() override { return peer_segment_ != nullptr ? &peer_segment_->pool() : nullptr; }
+  transfer::Pool* peer_pool() override { return peer_segment_ != nullptr ? &peer_segment_->pool() : nullptr; }
 
   void peer_complained(const Error& error) override;
 

@@ -48,8 +48,9 @@ Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArgu
 }
 
 Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events events)
-    : wire::Interface(arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
-                      {.open = [this] { return Result<stage::Pool*>(&segment_->pool()); }, .shared = true}),
+    : wire::Interface(
+          arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
+          {.open = [this] { return Result<transfer::Pool*>(&segment_->pool()); }, .shared = true}),
       name_(random_bits()),
       neighbourhood_(neighbourhood()),
       spare_(any_descriptor()) {}

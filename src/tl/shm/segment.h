@@ -8,7 +8,7 @@
 #include <memory>
 
 #include "tl/shm/shared_memory.h"
-#include "tl/stage/pool.h"
+#include "tl/transfer/pool.h"
 
 namespace skua::shm {
 
@@ -56,12 +56,12 @@ class Segment {
   explicit Segment(SharedMemory memory);
 
   int fd() const { return memory_.fd(); }
-  stage::Pool& pool() { return pool_; }
+  transfer::Pool& pool() { return pool_; }
   Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(pool_.at(pool_.size())); }
 
  private:
   SharedMemory memory_;
-  stage::Pool pool_;
+  transfer::Pool pool_;
 };
 
 }  // namespace skua::shm

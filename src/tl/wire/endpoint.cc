@@ -89,15 +89,16 @@ Result<md::Access> Endpoint::access_to(const uct_iov_t& iov) {
 
 ucs_status_t Endpoint::stage(bool is_put, const uct_iov_t& iov, const md::Access& access,
                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
-  const stage::LocalBuffer here{reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count, access};
-  const stage::RemoteBuffer there{remote, md::RemoteKey(key)};
-  stage::Engine& engine = wire().engine_for(*this);
+  const transfer::LocalBuffer here{reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count,
+                                   access};
+  const transfer::RemoteBuffer there{remote, md::RemoteKey(key)};
+  transfer::Engine& engine = wire().engine_for(*this);
   return is_put ? engine.put(*link_, here, there, completion) : engine.get(*link_, here, there, completion);
 }
 
 ucs_status_t Endpoint::stage_put_short(const void* buffer, unsigned length, std::uint64_t remote,
                                        uct_rkey_t key) {
-  if (length > stage::kMaxBuffered) return log::report(too_long("put", length, stage::kMaxBuffered));
+  if (length > transfer::kMaxBuffered) return log::report(too_long("put", length, transfer::kMaxBuffered));
   iovec bytes{const_cast<void*>(buffer), length};
   const auto pack = [](void* to, void* argument) {
     const auto& from = *static_cast<const iovec*>(argument);
@@ -115,7 +116,7 @@ ssize_t Endpoint::stage_put_bcopy(uct_pack_callback_t pack, void* argument, std:
 
 ucs_status_t Endpoint::stage_get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
                                        std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
-  if (length > stage::kMaxBuffered) return log::report(too_long("get", length, stage::kMaxBuffered));
+  if (length > transfer::kMaxBuffered) return log::report(too_long("get", length, transfer::kMaxBuffered));
   if (length == 0) return UCS_OK;
   return wire().engine_for(*this).get_unpacked(*link_, unpack, argument, length, {remote, md::RemoteKey(key)},
                                                completion);

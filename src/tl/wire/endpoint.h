@@ -5,7 +5,7 @@
 
 #include "base/queue.h"
 #include "base/ucx/interface.h"
-#include "tl/stage/engine.h"
+#include "tl/transfer/engine.h"
 
 namespace skua::wire {
 
@@ -39,7 +39,7 @@ class Endpoint : public ucx::Endpoint {
   bool admits_at_once() const { return !held_; }
 
   // Null until the first operation, at which a wire sets it. It may be null again after close().
-  stage::Link* link_ = nullptr;
+  transfer::Link* link_ = nullptr;
 
   // Stops the wire, and completes all that is under way with `status`. May be called more than once.
   virtual void close(ucs_status_t status) = 0;

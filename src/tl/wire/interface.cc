@@ -20,7 +20,7 @@ Error too_long(const char* operation, std::size_t length, std::size_t limit) {
 }
 
 Interface::Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path,
-                     Events events, stage::PoolSource pool)
+                     Events events, transfer::PoolSource pool)
     : ucx::Interface(arguments, data_path),
       events_(std::move(events)),
       engine_(registry(), counters_, std::move(pool)) {}
@@ -100,7 +100,7 @@ void Interface::shut_down() {
   }
 }
 
-stage::Engine& Interface::engine_for(Endpoint& endpoint) {
+transfer::Engine& Interface::engine_for(Endpoint& endpoint) {
   if (!endpoint.has_staged_) endpoint.has_staged_ = staging_.insert(&endpoint).second;
   due_ = true;
   return engine();

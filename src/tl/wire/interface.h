@@ -8,7 +8,7 @@
 
 #include "base/counters.h"
 #include "base/ucx/interface.h"
-#include "tl/stage/engine.h"
+#include "tl/transfer/engine.h"
 #include "tl/wire/domain.h"
 #include "tl/wire/endpoint.h"
 #include "tl/wire/events.h"
@@ -23,7 +23,7 @@ class Interface : public ucx::Interface {
  public:
   // The derived destructor abandons its links and then calls shut_down(), while its pool is still there.
   Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path, Events events,
-            stage::PoolSource pool);
+            transfer::PoolSource pool);
 
   int event_fd() const final { return events_.fd(); }
   ucs_status_t arm(unsigned events) final;
@@ -36,7 +36,7 @@ class Interface : public ucx::Interface {
   void fail_endpoints_to(std::uint64_t peer, const Error& complaint);
 
   // Not to be kept: progress looks at the engine only after this has been called.
-  stage::Engine& engine() {
+  transfer::Engine& engine() {
     stirred_ = true;
     return engine_;
   }
@@ -60,7 +60,7 @@ class Interface : public ucx::Interface {
  private:
   friend class Endpoint;
 
-  stage::Engine& engine_for(Endpoint& endpoint);
+  transfer::Engine& engine_for(Endpoint& endpoint);
   void forget_staging(Endpoint& endpoint);
   void attend_to(Endpoint& endpoint);
   [[gnu::noinline]] unsigned follow_up(unsigned count);
@@ -73,7 +73,7 @@ class Interface : public ucx::Interface {
 
   Counters counters_;
   Events events_;
-  stage::Engine engine_;
+  transfer::Engine engine_;
   std::vector<Endpoint*> attention_;  // have pending requests, have failed, or are to be deleted
   std::vector<Endpoint*> attending_;
   std::unordered_set<Endpoint*> staging_;  // have used the engine

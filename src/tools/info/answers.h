@@ -7,7 +7,7 @@
 
 #include "base/host/kernel.h"
 #include "base/route.h"
-#include "md/runtime.h"
+#include "md/gpu/runtime.h"
 
 // What only the host itself can tell: the answers of UCX, of the drivers and of trials. A snapshot saves
 // them.

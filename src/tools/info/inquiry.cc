@@ -6,7 +6,7 @@
 #include <algorithm>
 #include <cerrno>
 
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 #include "tools/info/child.h"
 #include "tools/info/loopback.h"
 #include "tools/info/report.h"

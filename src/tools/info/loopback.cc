@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "md/symbols.h"
+#include "md/gpu/symbols.h"
 
 #undef ibv_query_port
 #undef ibv_reg_mr

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "md/route_path.h"
+#include "md/route/path.h"
 #include "tools/info/survey.h"
 
 // The judgement of a survey. Nothing here looks at the host.

@@ -7,7 +7,7 @@
 #include "base/host/kernel.h"
 #include "base/host/machine.h"
 #include "base/settings.h"
-#include "md/route_decision.h"
+#include "md/route/decision.h"
 #include "tools/info/answers.h"
 
 namespace skua::info {

@@ -8,8 +8,8 @@
 
 #include "base/library.h"
 #include "base/ucx/version.h"
-#include "md/route_decision.h"
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
+#include "md/route/decision.h"
 
 namespace skua::info {
 namespace {

@@ -4,11 +4,11 @@ gpu_test_LDFLAGS = $(TEST_LINK_FLAGS)
 gpu_test_LDADD = $(VENDOR_LIBS) libbenchmemory.la $(TEST_LIBS) -lucp
 gpu_test_SOURCES = \
 	test/gpu/cuda_application.h \
-	test/gtest/md/gpu_fixture.h \
-	test/gtest/md/domain_test.cc \
-	test/gtest/md/fault_test.cc \
-	test/gtest/md/runtime_test.cc \
-	test/gtest/md/ucp_test.cc
+	test/gtest/md/gpu/gpu_fixture.h \
+	test/gtest/md/gpu/domain_test.cc \
+	test/gtest/md/gpu/fault_test.cc \
+	test/gtest/md/gpu/runtime_test.cc \
+	test/gtest/md/gpu/ucp_test.cc
 
 check_PROGRAMS += copy_strategies
 copy_strategies_CPPFLAGS = $(TEST_CPPFLAGS)

@@ -6,7 +6,7 @@
 #include <deque>
 #include <stdexcept>
 
-#include "md/vendors.h"
+#include "md/gpu/vendors.h"
 
 namespace skua::test {
 namespace {

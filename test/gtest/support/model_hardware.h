@@ -7,9 +7,9 @@
 #include <random>
 #include <vector>
 
+#include "md/gpu/runtime.h"
 #include "md/registry/idle_cache.h"
 #include "md/registry/nic.h"
-#include "md/runtime.h"
 
 // A GPU and a NIC without threads or clocks: nothing happens until a test says so, in an order that it seeds.
 namespace skua::test {

@@ -1,4 +1,4 @@
-check_PROGRAMS += stage_test
+check_PROGRAMS += transfer_test
 stage_test_CPPFLAGS = $(TEST_CPPFLAGS)
 stage_test_LDFLAGS = $(TEST_LINK_FLAGS)
 stage_test_LDADD = libbenchmemory.la $(TEST_LIBS)
@@ -9,7 +9,7 @@ stage_test_SOURCES = \
 	test/gtest/support/log_capture.h \
 	test/gtest/support/model_hardware.cc test/gtest/support/model_hardware.h \
 	test/gtest/tl/formats_test.cc \
-	test/gtest/tl/stage/engine_test.cc test/gtest/tl/stage/model_network.h
+	test/gtest/tl/transfer/engine_test.cc test/gtest/tl/transfer/model_network.h
 
 check_PROGRAMS += wire_test
 wire_test_CPPFLAGS = $(TEST_CPPFLAGS)

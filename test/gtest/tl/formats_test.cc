@@ -8,8 +8,8 @@
 #include "tl/rc/format.h"
 #include "tl/shm/format.h"
 #include "tl/shm/ring.h"
-#include "tl/stage/message.h"
-#include "tl/stage/pool_allocator.h"
+#include "tl/transfer/message.h"
+#include "tl/transfer/pool_allocator.h"
 
 // What peers exchange, byte for byte, and the two containers that it passes through.
 namespace skua::test {
@@ -109,29 +109,29 @@ TEST(Formats, RcPortsReachOnlyTheirOwnKindOfNetwork) {
 }
 
 TEST(Formats, StagingMessages) {
-  using stage::Message;
-  std::array<std::byte, stage::kMaxMessageSize> room{};
+  using transfer::Message;
+  std::array<std::byte, transfer::kMaxMessageSize> room{};
   const auto encoded = [&](const Message& message) { return std::span(room).first(encode(message, room)); };
 
   Message request{Message::Kind::read, 0x01020304,       0x1000, 0x0a0b,
                   0x1122334455667788,  {0x2000, 0xccdd}, true};
   EXPECT_EQ(hex(encoded(request)),
             "01020100040302010b0a00000000000088776655443322110020000000000000ddcc000000100000");
-  EXPECT_EQ(*stage::decode(encoded(request)), request);
-  expect_only_whole(encoded(request), 0, stage::decode);
-  for (const std::size_t length : {std::size_t{0}, stage::kMaxFragment + 1}) {
+  EXPECT_EQ(*transfer::decode(encoded(request)), request);
+  expect_only_whole(encoded(request), 0, transfer::decode);
+  for (const std::size_t length : {std::size_t{0}, transfer::kMaxFragment + 1}) {
     request.length = length;
-    EXPECT_FALSE(stage::decode(encoded(request)));
+    EXPECT_FALSE(transfer::decode(encoded(request)));
   }
 
   const Message reply{.tag = 7, .status = UCS_ERR_IO_ERROR, .cause = "no\n"};
   EXPECT_EQ(hex(encoded(reply)), "01030003070000006e6f0a");
-  EXPECT_EQ(error_in(*stage::decode(encoded(reply))).message, "no?");
-  EXPECT_FALSE(stage::decode(encoded({.status = UCS_ERR_NO_RESOURCE})));
-  EXPECT_FALSE(stage::decode(encoded({.kind = Message::Kind::complaint})));
+  EXPECT_EQ(error_in(*transfer::decode(encoded(reply))).message, "no?");
+  EXPECT_FALSE(transfer::decode(encoded({.status = UCS_ERR_NO_RESOURCE})));
+  EXPECT_FALSE(transfer::decode(encoded({.kind = Message::Kind::complaint})));
   const std::string essay(1000, 'x');
-  EXPECT_TRUE(
-      stage::decode(encoded({.kind = Message::Kind::complaint, .status = UCS_ERR_IO_ERROR, .cause = essay})));
+  EXPECT_TRUE(transfer::decode(
+      encoded({.kind = Message::Kind::complaint, .status = UCS_ERR_IO_ERROR, .cause = essay})));
 }
 
 TEST(Formats, SharedMemoryAddressesAndNotices) {
@@ -192,7 +192,7 @@ TEST_F(Ring, RefusesARecordThatRunsPastItsEnd) {
 TEST(PoolAllocator, RandomBlocksNeverOverlapAndAllComeBack) {
   constexpr std::size_t kStart = 32 << 10;
   constexpr std::size_t kSize = (3 << 20) - kStart;
-  stage::PoolAllocator allocator(kStart, kSize);
+  transfer::PoolAllocator allocator(kStart, kSize);
   std::map<std::size_t, std::size_t> taken;
   std::mt19937 random(1);
   for (int step = 0; step < 20'000; ++step) {
@@ -200,7 +200,7 @@ TEST(PoolAllocator, RandomBlocksNeverOverlapAndAllComeBack) {
     if (const auto offset = random() % 3 != 0 ? allocator.take(length) : std::nullopt) {
       const auto after = taken.lower_bound(*offset);
       ASSERT_TRUE(*offset >= kStart && *offset + length <= kStart + kSize);
-      ASSERT_EQ(*offset % stage::PoolAllocator::block_size(length), 0);
+      ASSERT_EQ(*offset % transfer::PoolAllocator::block_size(length), 0);
       ASSERT_TRUE(after == taken.end() || *offset + length <= after->first);
       ASSERT_TRUE(after == taken.begin() || std::prev(after)->first + std::prev(after)->second <= *offset);
       taken[*offset] = length;

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <mutex>
+#include <utility>
+
+#include "base/fork.h"
+#include "md/gpu/runtime.h"
+
+namespace skua::md {
+
+// Drivers pin a range once for all GPUs, and the first to unpin it would do so for all. This counts the
+// users.
+class SharedPins {
+ public:
+  using Pin = Result<std::unique_ptr<PinnedRange>>;
+
+  // Calls `make` unless the same range is pinned already.
+  Pin share(void* host, std::size_t length, const std::function<Pin()>& make);
+
+ private:
+  class Share;
+
+  struct Entry {
+    std::unique_ptr<PinnedRange> range;
+    std::size_t users = 0;
+  };
+  using Table = std::map<std::pair<void*, std::size_t>, Entry>;
+
+  ProcessMark process_;
+  std::mutex mutex_;
+  Table table_;
+};
+
+}  // namespace skua::md

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "base/host/kernel.h"
+#include "base/host/machine.h"
+#include "base/settings.h"
+#include "md/gpu/runtime.h"
+#include "md/route/reason.h"
+
+// Which routes a GPU and a NIC can take. These are pure functions of facts, and serve both the transports
+// and skua_info.
+namespace skua::md {
+
+struct RouteRules;
+
+// What is known of a GPU and a NIC. A fact left at its default is unknown.
+struct Pairing {
+  const RouteRules& rules;
+  host::Kernel kernel{};
+  host::Cpu cpu{};
+  host::GpuStack stack{};  // without its GPUs
+  host::Gpu gpu{};
+  host::Nic nic{};
+  Device device{};
+  std::optional<bool> nic_imports_dmabuf{};
+
+  // Takes from `machine` what it says of `device` and of the NIC's name.
+  void locate(const host::Machine& machine);
+};
+
+// One vendor's part in the decision. It needs no vendor library, so a snapshot can be judged anywhere.
+struct RouteRules {
+  host::GpuFamily family;
+  const char* maker;  // "AMD"
+  // Where the driver silently falls back to host memory, only the host's facts tell whether dma-buf is
+  // zero-copy. Elsewhere the device's attributes and a registration do.
+  bool dmabuf_needs_host_facts;
+  std::vector<Reason> (*dmabuf_reasons)(const Pairing& pairing);
+  std::string (*describe_driver)(const host::GpuStack& stack);  // its kind and version
+  const char* runtime_fix;
+  const char* export_fix;
+  const char* rdma_fix;
+  const char* peer_memory_fix;
+  // errno of a registration whose PCIe path the GPU's driver refuses; 0 if it has none.
+  int topology_errno;
+};
+
+extern const RouteRules kCudaRouteRules;
+extern const RouteRules kRocmRouteRules;
+
+std::span<const host::GpuFamily* const> gpu_families();
+
+// A vendor that is not listed has no rules beyond its devices' attributes.
+const RouteRules& rules_of(std::string_view vendor);
+
+struct Verdict {
+  Route route = Route::staged;
+  bool worth_trying = true;
+  bool expected = true;  // to work, by the facts
+  std::vector<Reason> reasons{};
+};
+
+// The allowed routes in their order, then those that the settings leave out.
+std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairing);
+
+// Why no zero-copy route may be tried on this GPU, whatever the NIC.
+std::optional<Reason> judge_gpu(const Pairing& pairing);
+
+// Why no zero-copy route may be tried on this allocation, whatever the host.
+std::optional<Reason> judge_allocation(const Allocation& allocation);
+
+Reason judge_refusal(Route route, const Pairing& pairing, const host::Limits& limits, const Error& error);
+
+// Set if pinning `bytes` more would come close to the limit on locked memory.
+std::optional<Reason> judge_memlock(const host::Limits& limits, std::size_t bytes);
+
+// Set if `root` could not use the file that UCX_SKUA_KERNEL_CONFIG names.
+std::optional<Reason> judge_preferred_config(const host::Root& root, const std::string& path);
+
+}  // namespace skua::md
