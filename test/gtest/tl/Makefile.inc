@@ -1,8 +1,8 @@
 check_PROGRAMS += transfer_test
-stage_test_CPPFLAGS = $(TEST_CPPFLAGS)
-stage_test_LDFLAGS = $(TEST_LINK_FLAGS)
-stage_test_LDADD = libbenchmemory.la $(TEST_LIBS)
-stage_test_SOURCES = \
+transfer_test_CPPFLAGS = $(TEST_CPPFLAGS)
+transfer_test_LDFLAGS = $(TEST_LINK_FLAGS)
+transfer_test_LDADD = libbenchmemory.la $(TEST_LIBS)
+transfer_test_SOURCES = \
 	src/tl/rc/format.cc src/tl/shm/format.cc \
 	test/gtest/md/registry/registry_test.cc \
 	test/gtest/support/completion.h \
