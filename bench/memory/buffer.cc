@@ -16,9 +16,9 @@
 namespace skua::bench {
 namespace {
 
-constexpr std::array<std::string_view, 10> kNames = {
-    "host",      "cuda",        "cuda-managed", "cuda-vmm",     "cuda-vmm-nordma",
-    "cuda-pool", "cuda-pinned", "rocm",         "rocm-managed", "rocm-pinned"};
+constexpr std::array<std::string_view, 11> kNames = {
+    "host",        "cuda", "cuda-managed", "cuda-vmm",    "cuda-vmm-nordma", "cuda-pool",
+    "cuda-pinned", "rocm", "rocm-managed", "rocm-pinned", "cuda-vmm-fd"};
 
 // Patterns pass through the host in pieces, so that checking a buffer adds little resident memory.
 constexpr std::size_t kPiece = std::size_t{1} << 20;

@@ -20,11 +20,12 @@ enum class Memory : std::uint8_t {
   cuda_managed,
   cuda_vmm,  // two or more chunks behind one range, with the RDMA flag if the GPU takes it
   cuda_vmm_nordma,
-  cuda_pool,
+  cuda_pool,  // stream-ordered, as cudaMallocAsync gives it
   cuda_pinned,
   rocm,
   rocm_managed,
   rocm_pinned,
+  cuda_vmm_fd,  // as PyTorch's expandable segments: chunks of 20 MiB that export as POSIX descriptors
 };
 
 // "cuda-vmm-nordma" and so on, in the order of the enumeration.

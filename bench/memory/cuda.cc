@@ -9,6 +9,7 @@ namespace skua::bench {
 namespace {
 
 constexpr std::size_t kMaxChunks = 16;
+constexpr std::size_t kExportableChunk = std::size_t{20} << 20;
 
 int count_devices() {
   int count = 0;
@@ -58,8 +59,8 @@ class CudaBlock : public Block {
       data = static_cast<std::byte*>(host);
       return;
     }
-    if (memory == Memory::cuda_vmm || memory == Memory::cuda_vmm_nordma) {
-      map_chunks(size, memory == Memory::cuda_vmm);
+    if (memory == Memory::cuda_vmm || memory == Memory::cuda_vmm_nordma || memory == Memory::cuda_vmm_fd) {
+      map_chunks(size, memory != Memory::cuda_vmm_nordma, memory == Memory::cuda_vmm_fd);
     } else if (memory == Memory::cuda_pool) {
       allocate_from_pool(size);
     } else {
@@ -97,7 +98,7 @@ class CudaBlock : public Block {
     CALL(cuStreamSynchronize, nullptr);
   }
 
-  void map_chunks(std::size_t size, bool for_rdma) {
+  void map_chunks(std::size_t size, bool for_rdma, bool exportable) {
     int takes_rdma_flag = 0;
     if (for_rdma) {
       CALL(cuDeviceGetAttribute, &takes_rdma_flag,
@@ -108,10 +109,11 @@ class CudaBlock : public Block {
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location.id = device_;
     properties.allocFlags.gpuDirectRDMACapable = takes_rdma_flag;
+    if (exportable) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     std::size_t granule = 0;
     CALL(cuMemGetAllocationGranularity, &granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    const std::size_t chunk = round_up(size / kMaxChunks + 1, granule);
-    const std::size_t total = std::max(round_up(size, chunk), 2 * chunk);
+    const std::size_t chunk = round_up(exportable ? kExportableChunk : size / kMaxChunks + 1, granule);
+    const std::size_t total = std::max(round_up(size, chunk), exportable ? chunk : 2 * chunk);
 
     CALL(cuMemAddressReserve, &address_, total, 0, 0, 0);
     undo_.emplace_back([this, total] { DRIVER(cuMemAddressFree)(address_, total); });
