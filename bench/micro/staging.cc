@@ -72,7 +72,7 @@ class Put {
   Put(Memory memory, std::size_t size, std::size_t window)
       : size_(size),
         window_(window),
-        pages_(must(Settings::read()).stage_bytes),
+        pages_(Settings::read().stage_bytes),
         pool_(pages_.bytes()),
         source_(memory, size * window, pool_),
         target_(memory, size * window, pool_),

@@ -6,7 +6,6 @@
 
 #include "api/loader.h"
 #include "base/counters.h"
-#include "base/log.h"
 #include "base/ucx/boundary.h"
 #include "base/ucx/memory_events.h"
 #include "config.h"
@@ -20,7 +19,9 @@ namespace {
 static_assert(SKUA_COUNTER_COUNT == kCounterCount);
 static_assert(SKUA_COUNTER_SERVED_BYTES == static_cast<int>(Counter::served_bytes));
 static_assert(SKUA_COUNTER_DOWNGRADES == static_cast<int>(Counter::downgrades));
+static_assert(SKUA_COUNTER_RELAY_BYTES == static_cast<int>(Counter::relay_bytes));
 static_assert(SKUA_ROUTE_STAGED == static_cast<int>(Route::staged));
+static_assert(SKUA_ROUTE_RELAY == static_cast<int>(Route::relay));
 
 template <class Body>
 skua_status_t with_plugins(Body body) noexcept {
@@ -84,10 +85,7 @@ Trial best_route(md::Range range, const char* nic_name) {
   });
   if (best) return *best;
   if (nic_name != nullptr) return {SKUA_ERROR_NO_NIC};
-  const auto settings = Settings::read();
-  if (settings) return try_route(range, *settings, nullptr);
-  log::report(settings.error());
-  return {SKUA_ERROR_OTHER};
+  return try_route(range, Settings::read(), nullptr);
 }
 
 // The only way into UCP's caches is to report a free, after which its memory-type cache would take a
@@ -123,7 +121,7 @@ const char* skua_status_string(skua_status_t status) {
 }
 
 const char* skua_route_name(skua_route_t route) {
-  const bool known = static_cast<unsigned>(route) <= SKUA_ROUTE_HOST;
+  const bool known = static_cast<unsigned>(route) <= SKUA_ROUTE_RELAY;
   return known ? name_of(static_cast<skua::Route>(route)) : "unknown route";
 }
 

@@ -38,10 +38,12 @@ typedef enum skua_route {
   SKUA_ROUTE_DMABUF = 0,
   SKUA_ROUTE_PEERMEM = 1,
   SKUA_ROUTE_STAGED = 2,
-  SKUA_ROUTE_HOST = 3
+  SKUA_ROUTE_HOST = 3,
+  SKUA_ROUTE_IPC = 4, /* this and the next join GPUs of one host, so skua_query_route never gives them */
+  SKUA_ROUTE_RELAY = 5
 } skua_route_t;
 
-/* The first four count the bytes of transfers that this process started, and follow skua_route_t. */
+/* Those that are named after a route count the bytes of transfers that this process started. */
 typedef enum skua_counter {
   SKUA_COUNTER_DMABUF_BYTES = 0,
   SKUA_COUNTER_PEERMEM_BYTES = 1,
@@ -51,7 +53,9 @@ typedef enum skua_counter {
   SKUA_COUNTER_REGISTRATIONS = 5,
   SKUA_COUNTER_CACHE_HITS = 6,
   SKUA_COUNTER_DOWNGRADES = 7,
-  SKUA_COUNTER_COUNT = 8
+  SKUA_COUNTER_IPC_BYTES = 8,
+  SKUA_COUNTER_RELAY_BYTES = 9,
+  SKUA_COUNTER_COUNT = 10
 } skua_counter_t;
 
 /* These three give static strings, never NULL. The version is the library's, such as "0.1.0". */

@@ -26,9 +26,10 @@ Writers& writers() {
 void log_summary() {
   const auto totals = Counters::totals();
   const auto total = [&](Counter counter) { return totals[static_cast<std::size_t>(counter)]; };
-  log::print(fmt::format("skua bytes: dmabuf={} peermem={} staged={} host={}", total(Counter::dmabuf_bytes),
-                         total(Counter::peermem_bytes), total(Counter::staged_bytes),
-                         total(Counter::host_bytes)));
+  log::print(fmt::format("skua bytes: dmabuf={} peermem={} staged={} host={} ipc={} relay={}",
+                         total(Counter::dmabuf_bytes), total(Counter::peermem_bytes),
+                         total(Counter::staged_bytes), total(Counter::host_bytes), total(Counter::ipc_bytes),
+                         total(Counter::relay_bytes)));
   log::print(fmt::format("skua staged for peers: bytes={}", total(Counter::served_bytes)));
   log::print(fmt::format("skua memory: registrations={} cache_hits={} downgrades={}",
                          total(Counter::registrations), total(Counter::cache_hits),

@@ -9,7 +9,7 @@
 
 namespace skua {
 
-// The first four follow Route. The order is fixed: skua_core_read_counters exposes it.
+// The order is fixed: skua_core_read_counters exposes it.
 enum class Counter : std::uint8_t {
   dmabuf_bytes,
   peermem_bytes,
@@ -19,8 +19,17 @@ enum class Counter : std::uint8_t {
   registrations,
   cache_hits,
   downgrades,
+  ipc_bytes,
+  relay_bytes,
 };
-inline constexpr std::size_t kCounterCount = 8;
+inline constexpr std::size_t kCounterCount = 10;
+
+constexpr Counter bytes_counter(Route route) {
+  using enum Counter;
+  constexpr Counter by_route[] = {dmabuf_bytes, peermem_bytes, staged_bytes,
+                                  host_bytes,   ipc_bytes,     relay_bytes};
+  return by_route[static_cast<int>(route)];
+}
 
 // One writer's share of the process's counters, so that counting takes no locked instruction.
 class Counters {
@@ -37,8 +46,8 @@ class Counters {
 
   // A transfer counts once for each GPU route at its two ends, or as host where it has none.
   void add_transfer(Route local, Route remote, std::uint64_t bytes) {
-    if (local != Route::host || remote == Route::host) add(static_cast<Counter>(local), bytes);
-    if (remote != Route::host && remote != local) add(static_cast<Counter>(remote), bytes);
+    if (local != Route::host || remote == Route::host) add(bytes_counter(local), bytes);
+    if (remote != Route::host && remote != local) add(bytes_counter(remote), bytes);
   }
 
   // The sums over all writers, past and present.

@@ -58,8 +58,7 @@ class Commands(Case):
     def test_bad_input_names_what_is_valid(self):
         for arguments, environment, words in [(["--require", "speed"], {}, "zero-copy"),
                                               (["--root", "/no/such"], {}, "/no/such"), (["--root", ""], {}, "no folder"),
-                                              (["--root", "/", "--probe"], {}, "excludes"),
-                                              ([], {"UCX_SKUA_ROUTES": "gdr"}, "dmabuf, peermem, staged")]:
+                                              (["--root", "/", "--probe"], {}, "excludes")]:
             done = skua_info(*arguments, **environment)
             self.assertEqual((done.returncode, done.stdout), (2, ""), arguments)
             self.assertIn(words, done.stderr)

@@ -56,13 +56,9 @@ ucs_status_t list_devices(abi::Domain* domain, abi::DeviceResource** resources, 
 ucs_status_t open_domain(abi::Component* component, const char* name, const void* /*settings*/,
                          abi::Domain** opened) {
   return guarded([&] {
-    const auto settings = Settings::read();
-    if (!settings) {
-      const Error& error = settings.error();
-      return log::first_time(error.message) ? log::report(error) : error.status;
-    }
-    if (settings->stats) Counters::report_at_exit();
-    auto domain = plugin_of(component).open_domain(name, *settings);
+    const Settings settings = Settings::read();
+    if (settings.stats) Counters::report_at_exit();
+    auto domain = plugin_of(component).open_domain(name, settings);
     if (!domain) return log::report(domain.error(), log::Level::diag);
     (*domain)->component = component;
     *opened = domain->release();

@@ -114,7 +114,9 @@ const RouteRules& rules_of(std::string_view vendor) {
 std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairing) {
   std::vector<Verdict> verdicts;
   verdicts.reserve(3);
-  for (const Route route : settings.routes) verdicts.push_back(judge_route(route, settings, pairing));
+  for (const Route route : settings.routes) {
+    if (!is_intra_node(route)) verdicts.push_back(judge_route(route, settings, pairing));
+  }
   for (const Route route : {Route::dmabuf, Route::peermem, Route::staged}) {
     if (!settings.allows(route)) verdicts.push_back(left_out(route, settings, pairing));
   }

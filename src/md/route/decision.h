@@ -64,7 +64,7 @@ struct Verdict {
   std::vector<Reason> reasons{};
 };
 
-// The allowed routes in their order, then those that the settings leave out.
+// The allowed routes through a NIC in their order, then those that the settings leave out.
 std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairing);
 
 // Why no zero-copy route may be tried on this GPU, whatever the NIC.

@@ -54,9 +54,7 @@ void declare(CLI::App& app, Options& options) {
 Result<Survey> take_survey(host::Root& root, const Options& options) {
   const auto manifest = root.is_live() ? std::optional<Manifest>() : open_snapshot(root);
   SKUA_TRY(manifest);
-  const auto settings = *manifest ? (*manifest)->settings : Settings::read();
-  SKUA_TRY(settings);
-  Survey survey = survey_files(root, *settings);
+  Survey survey = survey_files(root, *manifest ? (*manifest)->settings : Settings::read());
   if (*manifest) survey.answers = (*manifest)->answers;
   const Depth depth = options.probe     ? Depth::transfer
                       : options.passive ? Depth::questions

@@ -13,7 +13,7 @@ namespace {
 using nlohmann::json;
 
 constexpr int kDeepest = 16;
-constexpr const char* kRoutes[] = {"dmabuf", "peermem", "staged"};
+constexpr const char* kRoutes[] = {"dmabuf", "peermem", "staged", "host", "ipc", "relay"};
 constexpr const char* kOutcomes[] = {"running",  "undecided", "refused",   "registered",
                                      "verified", "fault",     "left-vram", "died"};
 
@@ -140,7 +140,8 @@ void decode(const json& encoded, T& value) {
   } else if constexpr (std::is_enum_v<T>) {
     const auto names = names_of(value);
     const auto name = std::ranges::find(names, encoded.get<std::string>());
-    if (name == names.end()) throw std::invalid_argument("unknown value " + encoded.dump());
+    if (name == names.end() || encoded == name_of(Route::host))
+      throw std::invalid_argument("unknown value " + encoded.dump());
     value = static_cast<T>(name - names.begin());
   } else {
     encoded.get_to(value);

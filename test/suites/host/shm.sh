@@ -27,7 +27,7 @@ check "the least pool carries every test" least_pool
 check "sleeping workers carry every test" chosen -t all -m cuda -s 8,3000001 -E sleep
 
 summary() { UCX_SKUA_STATS=y chosen -t ucp_put_bw -m cuda -s 1000; }
-check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=3000 host=[0-9]+$' summary
+check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=3000 host=[0-9]+ ipc=0 relay=0$' summary
 
 no_staging() { UCX_SKUA_ROUTES=dmabuf chosen -t "$1" -m cuda -s 1M; }
 for test in tag_bw ucp_put_bw ucp_get; do

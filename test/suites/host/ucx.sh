@@ -53,10 +53,10 @@ none_is_unused() {
 }
 check "each listed setting can be given without a warning" none_is_unused
 check_output "a misspelt setting is reported" 'unused environment variable.*UCX_SKUA_ROUTE\b' transfer UCX_SKUA_ROUTE=staged
-check_fails "a bad route lists the routes" "'fast' is no route.*dmabuf, peermem, staged" transfer UCX_SKUA_ROUTES=fast
-check_fails "a size out of range gives the range" 'STAGE_BYTES.*64K to 2G' transfer UCX_SKUA_STAGE_BYTES=1K
-check_fails "a bad size gives the units" 'STAGE_BYTES.*Expected.*memory units' transfer UCX_SKUA_STAGE_BYTES=much
-check_fails "a bad switch gives its values" 'STATS.*Expected.*y\|n' transfer UCX_SKUA_STATS=perhaps
+check_output "a bad route lists the routes" "'fast' is no route.*dmabuf, peermem, staged" transfer UCX_SKUA_ROUTES=fast
+check_output "a size out of range gives the range" 'STAGE_BYTES.*64K to 2G' transfer UCX_SKUA_STAGE_BYTES=1K
+check_output "a bad size gives the units" 'STAGE_BYTES.*Expected.*memory units' transfer UCX_SKUA_STAGE_BYTES=much
+check_output "a bad switch gives its values" 'STATS.*Expected.*y\|n' transfer UCX_SKUA_STATS=perhaps
 
 configure() {
     mkdir -p "$scratch/build"
