@@ -11,6 +11,7 @@ libskuacore_la_SOURCES += \
 	src/base/random.cc src/base/random.h \
 	src/base/result.cc src/base/result.h \
 	src/base/route.h \
+	src/base/setting_table.cc src/base/setting_table.h \
 	src/base/settings.cc src/base/settings.h \
 	src/base/ucx/abi.h \
 	src/base/ucx/boundary.cc src/base/ucx/boundary.h \

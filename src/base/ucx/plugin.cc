@@ -1,7 +1,5 @@
 #include "base/ucx/plugin.h"
 
-#include <algorithm>
-#include <cctype>
 #include <cstdio>
 #include <cstdlib>
 #include <mutex>
@@ -17,7 +15,6 @@ namespace {
 struct Component : abi::Component {
   const Plugin* plugin;
   abi::Transport transport;
-  std::string settings_prefix;
 };
 
 const Plugin& plugin_of(abi::Component* component) { return *static_cast<Component*>(component)->plugin; }
@@ -53,12 +50,13 @@ ucs_status_t list_devices(abi::Domain* domain, abi::DeviceResource** resources, 
   });
 }
 
-ucs_status_t open_domain(abi::Component* component, const char* name, const void* /*settings*/,
+ucs_status_t open_domain(abi::Component* component, const char* name, const void* texts,
                          abi::Domain** opened) {
   return guarded([&] {
-    const Settings settings = Settings::read();
+    const Settings settings = shared_settings().parse(texts);
     if (settings.stats) Counters::report_at_exit();
-    auto domain = plugin_of(component).open_domain(name, settings);
+    const void* own_texts = static_cast<const char*>(texts) + shared_settings().texts_size();
+    auto domain = plugin_of(component).open_domain(name, settings, own_texts);
     if (!domain) return log::report(domain.error(), log::Level::diag);
     (*domain)->component = component;
     *opened = domain->release();
@@ -104,23 +102,9 @@ ucs_status_t compare_keys(abi::Component* component, uct_rkey_t left, uct_rkey_t
   return UCS_OK;
 }
 
-ucs_config_global_list_entry_t settings_entry(const char* name, const char* prefix, ucs_config_field_t* table,
-                                              std::size_t size) {
-  static ucs_config_field_t none[1];
-  ucs_config_global_list_entry_t entry{};
-  entry.name = name;
-  entry.prefix = prefix;
-  entry.table = table != nullptr ? table : none;
-  entry.size = std::max<std::size_t>(size, 1);
-  return entry;
-}
-
 void register_component(const Plugin& plugin) {
   auto& component = *new Component{};  // UCX never unlinks it
   component.plugin = &plugin;
-  component.settings_prefix = std::string(plugin.name) + "_";
-  for (char& letter : component.settings_prefix) letter = static_cast<char>(std::toupper(letter));
-  const char* prefix = component.settings_prefix.c_str();
 
   std::snprintf(component.name, sizeof component.name, "%s", plugin.name);
   component.query_md_resources = list_domains;
@@ -130,7 +114,8 @@ void register_component(const Plugin& plugin) {
   component.rkey_ptr = Unsupported();
   component.rkey_release = release_key;
   component.rkey_compare = compare_keys;
-  component.md_config = component.cm_config = settings_entry(plugin.name, prefix, nullptr, 0);
+  component.md_config = SettingFields::entry(plugin.name, {&shared_settings(), plugin.settings});
+  component.cm_config = SettingFields::entry(plugin.name, {});
   component.md_vfs_init = [](abi::Domain*) {};
   ucs_list_head_init(&component.tl_list);
 
@@ -138,9 +123,11 @@ void register_component(const Plugin& plugin) {
   std::snprintf(transport.name, sizeof transport.name, "%s", plugin.name);
   transport.query_devices = list_devices;
   transport.iface_open = open_interface;
-  transport.config = settings_entry(plugin.name, prefix, plugin.settings, plugin.settings_size);
+  transport.config = SettingFields::entry(plugin.name, {plugin.settings});
 
   uct_component_register(&component);
+  // The domain's table is there for ucp_config_modify. `ucx_info -f` lists its rows elsewhere.
+  ucs_list_del(&component.md_config.list);
   uct_tl_register(&component, &transport);
 }
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "base/result.h"
-#include "base/settings.h"
+#include "base/setting_table.h"
 #include "base/ucx/domain.h"
 
 namespace skua::ucx {
@@ -16,16 +16,17 @@ namespace skua::ucx {
 struct Plugin {
   const char* name = nullptr;  // "skua_rc": at most 9 characters
   std::vector<std::string> (*domain_names)() = nullptr;
-  Result<std::unique_ptr<Domain>> (*open_domain)(const std::string& name, const Settings& settings) = nullptr;
+  // `texts` are for `settings->parse`, as InterfaceArguments::settings are.
+  Result<std::unique_ptr<Domain>> (*open_domain)(const std::string& name, const Settings& shared,
+                                                 const void* texts) = nullptr;
 
   // Null where the domain needs no keys. release_key gets each key that unpack_key made.
   Result<uct_rkey_t> (*unpack_key)(const void* packed) = nullptr;
   void (*release_key)(uct_rkey_t key) = nullptr;
   int (*compare_keys)(uct_rkey_t left, uct_rkey_t right) = nullptr;
 
-  // The transport's own settings, UCX_<NAME>_*, and the size of the struct that they fill.
-  ucs_config_field_t* settings = nullptr;
-  std::size_t settings_size = 0;
+  // The transport's own settings, UCX_<NAME>_*.
+  const SettingFields* settings = nullptr;
 
   // Runs once, when the UCX has proved to be the right one and before it learns of the plugin.
   void (*prepare)() = nullptr;

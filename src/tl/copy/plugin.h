@@ -14,8 +14,8 @@ ucs_status_t load(const char* name) noexcept {
   static const ucx::Plugin plugin{
       .name = name,
       .domain_names = [] { return std::vector<std::string>{plugin.name}; },
-      .open_domain = [](const std::string&,
-                        const Settings& settings) { return open_domain(kVendor, settings); },
+      .open_domain = [](const std::string&, const Settings& settings,
+                        const void*) { return open_domain(kVendor, settings); },
       .prepare = [] { md::add_vendor(kVendor); },
   };
   return ucx::load(plugin);

@@ -40,8 +40,7 @@ Result<Address> decode(const void* bytes, std::optional<std::size_t> length) {
 
 Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArguments& arguments,
                                                         Device& device, bool stands_back) {
-  const auto& options = *static_cast<const Options*>(arguments.settings);
-  SKUA_TRY(options.validate());
+  const Options options = Options::table().parse(arguments.settings);
   const auto port = Port::open(device, arguments.parameters.mode.device.dev_name, options);
   SKUA_TRY(port);
   auto events = wire::Events::open();

@@ -48,23 +48,23 @@ std::string domain_name(std::size_t index) { return fmt::format("{}{}", kName, i
 std::vector<std::string> domain_names() {
   std::vector<std::string> names(Device::names().size());
   // Or UCX would warn of unused variables on the nodes of a job that have no NIC.
-  if (names.empty()) (void)Options::read();
+  if (names.empty()) Options::table().read();
   for (std::size_t i = 0; i < names.size(); ++i) names[i] = domain_name(i);
   return names;
 }
 
-Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const Settings& settings) {
-  const auto options = Options::read();
-  SKUA_TRY(options);
+Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const Settings& settings,
+                                                 const void* texts) {
+  const Options options = Options::table().parse(texts);
   const std::vector<std::string> devices = Device::names();
   for (std::size_t i = 0; i < devices.size(); ++i) {
     if (name != domain_name(i)) continue;
-    auto device = Device::open(devices[i], *options);
+    auto device = Device::open(devices[i], options);
     if (!device && wire::is_chosen(kName) && log::first_time(device.error().message)) {
       log::warn("skua_rc {}", device.error().message);
     }
     SKUA_TRY(device);
-    return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings, *options, std::move(*device)));
+    return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings, options, std::move(*device)));
   }
   return fail(UCS_ERR_NO_DEVICE, "no verbs device is there for {}", name);
 }
@@ -74,8 +74,7 @@ const ucx::Plugin kPlugin{.name = kName,
                           .open_domain = open_domain,
                           .unpack_key = wire::Domain::unpack_key,
                           .compare_keys = wire::Domain::compare_keys,
-                          .settings = Options::table,
-                          .settings_size = sizeof(Options)};
+                          .settings = &Options::table()};
 
 }  // namespace
 }  // namespace skua::rc

@@ -5,11 +5,11 @@
 
 #include <cstddef>
 
-#include "base/result.h"
+#include "base/setting_table.h"
 
 namespace skua::rc {
 
-// The UCX_SKUA_RC_* settings, as UCX's parser fills them in.
+// The UCX_SKUA_RC_* settings.
 struct Options {
   unsigned long gid_index;  // or UCS_ULUNITS_AUTO
   unsigned partition;       // or UCS_HEXUNITS_AUTO
@@ -21,12 +21,7 @@ struct Options {
   ucs_on_off_auto_value_t relaxed_ordering;
   std::size_t cache_entries;
 
-  static ucs_config_field_t table[];
-
-  // For a domain, to which UCX gives no transport settings.
-  static Result<Options> read();
-
-  Result<> validate() const;
+  static const SettingTable<Options>& table();
 };
 
 }  // namespace skua::rc

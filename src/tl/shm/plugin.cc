@@ -27,8 +27,8 @@ class Domain final : public wire::Domain {
 constexpr ucx::Plugin kPlugin{
     .name = kName,
     .domain_names = [] { return std::vector<std::string>{kName}; },
-    .open_domain = [](const std::string& /*name*/,
-                      const Settings& settings) -> Result<std::unique_ptr<ucx::Domain>> {
+    .open_domain = [](const std::string& /*name*/, const Settings& settings,
+                      const void* /*texts*/) -> Result<std::unique_ptr<ucx::Domain>> {
       return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings));
     },
     .unpack_key = wire::Domain::unpack_key,

@@ -4,7 +4,7 @@
 source "$(dirname "$0")/../lib.sh"
 
 RC_PARAMS=${RC_PARAMS:-seed=1 max_success=200} \
-    check_gtest "parsers and route decisions" with_build --sim cuda,rocm "$build/host_test"
+    check_gtest "parsers, settings and route decisions" with_build --sim cuda,rocm "$build/host_test"
 
 export PYTHONPATH=$top/test/info PYTHONDONTWRITEBYTECODE=1
 limit=120

@@ -53,10 +53,15 @@ none_is_unused() {
 }
 check "each listed setting can be given without a warning" none_is_unused
 check_output "a misspelt setting is reported" 'unused environment variable.*UCX_SKUA_ROUTE\b' transfer UCX_SKUA_ROUTE=staged
-check_output "a bad route lists the routes" "'fast' is no route.*dmabuf, peermem, staged" transfer UCX_SKUA_ROUTES=fast
-check_output "a size out of range gives the range" 'STAGE_BYTES.*64K to 2G' transfer UCX_SKUA_STAGE_BYTES=1K
-check_output "a bad size gives the units" 'STAGE_BYTES.*Expected.*memory units' transfer UCX_SKUA_STAGE_BYTES=much
-check_output "a bad switch gives its values" 'STATS.*Expected.*y\|n' transfer UCX_SKUA_STATS=perhaps
+bad_values() {
+    printf 'UCX_SKUA_STATS = true\r\nUCX_SKUA_STAGE_BYTES=4G\r\n' >"$scratch/ucx.conf"
+    UCX_CONFIG_DIR=$scratch UCX_SKUA_ROUTES=dma-buf,staged with_build --sim cuda \
+        skua_perftest --local -t tag_bw -m cuda -s 1M -n 1 -w 0 --verify 2>&1 | tee "$scratch/log"
+    for line in 'STATS=true .*y or n' 'STAGE_BYTES=4G .*64K to 2G' 'ROUTES=dma-buf,staged .*dmabuf, peermem, staged'; do
+        (($(grep -c "WARN.*UCX_SKUA_$line" "$scratch/log") == 2)) # once in each process
+    done
+}
+check "bad values are logged with the accepted ones, and GPU buffers still move" bad_values
 
 configure() {
     mkdir -p "$scratch/build"

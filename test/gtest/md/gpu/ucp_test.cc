@@ -121,8 +121,8 @@ class RivalDomain : public md::GpuDomain {
     static const ucx::Plugin plugin{
         .name = name,
         .domain_names = [] { return std::vector<std::string>{plugin.name}; },
-        .open_domain = [](const std::string&,
-                          const Settings& settings) -> Result<std::unique_ptr<ucx::Domain>> {
+        .open_domain = [](const std::string&, const Settings& settings,
+                          const void*) -> Result<std::unique_ptr<ucx::Domain>> {
           return std::unique_ptr<ucx::Domain>(std::make_unique<RivalDomain>(md::cuda::kVendor, settings));
         }};
     require(ucx::load(plugin));

@@ -173,9 +173,7 @@ TEST_F(Operations, UnlikePeersAgreeOnTheirTerms) {
 
 TEST_F(Operations, ABadSettingIsAnsweredWithTheValidValues) {
   const char* const cases[][3] = {{"UCX_SKUA_RC_GID_INDEX", "77", "1 (::ffff:192.0.2.1)"},
-                                  {"UCX_SKUA_RC_PKEY", "0x3", "auto, 0xffff"},
-                                  {"UCX_SKUA_RC_READ_DEPTH", "0", "1 to 128"},
-                                  {"UCX_SKUA_RC_TIMEOUT", "1ms", "0.1s to 3600s"}};
+                                  {"UCX_SKUA_RC_PKEY", "0x3", "auto, 0xffff"}};
   for (const auto& [name, value, valid] : cases) {
     const ScopedEnvironment setting(name, value);
     EXPECT_THROW(UctSide(0), std::runtime_error);
@@ -183,7 +181,9 @@ TEST_F(Operations, ABadSettingIsAnsweredWithTheValidValues) {
   }
   set("UCX_SKUA_RC_PKEY", "0x7fff");
   set("UCX_SKUA_RC_GID_INDEX", "1");
+  set("UCX_SKUA_RC_READ_DEPTH", "0");
   EXPECT_EQ(Ends().round_trip(), UCS_OK);
+  EXPECT_EQ(LogCapture::claim("1 to 128"), 1);
 }
 
 TEST_F(Operations, APeerOnAnotherSubnetIsReachableOnlyWithARoute) {
