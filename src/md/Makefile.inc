@@ -18,6 +18,7 @@ libmdcuda_la_SOURCES = \
 	src/md/cuda/driver.cc src/md/cuda/driver.h \
 	src/md/cuda/queue.cc src/md/cuda/queue.h \
 	src/md/cuda/runtime.cc src/md/cuda/arrival_watch.h src/md/cuda/stall_watch.h \
+	src/md/cuda/sharing.cc src/md/cuda/sharing.h \
 	src/md/cuda/stream.cc src/md/cuda/stream.h \
 	src/md/cuda/vendor.h
 endif

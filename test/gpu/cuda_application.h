@@ -12,6 +12,8 @@ namespace skua::test {
   X(cuCtxSetCurrent)              \
   X(cuDevicePrimaryCtxReset)      \
   X(cuCtxDestroy)                 \
+  X(cuMemPoolCreate)              \
+  X(cuMemAllocFromPoolAsync)      \
   X(cuCtxCreate)                  \
   X(cuModuleLoadData)             \
   X(cuModuleGetFunction)          \

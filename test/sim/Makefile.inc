@@ -24,12 +24,13 @@ stage_sim_libskuasim_so_SOURCES = \
 	test/sim/core/engine.cc test/sim/core/engine.h \
 	test/sim/core/memory.cc test/sim/core/memory.h \
 	test/sim/core/nic.cc test/sim/core/nic.h \
+	test/sim/core/sharing.cc test/sim/core/sharing.h \
 	test/sim/core/state.cc test/sim/core/state.h
 
 stage_sim_cuda_libcuda_so_1_LINK = $(SIM_LINK)
 stage_sim_cuda_libcuda_so_1_LDADD = stage/sim/libskuasim.so
 stage_sim_cuda_libcuda_so_1_SOURCES = \
-	test/sim/cuda/device.cc test/sim/cuda/driver.h test/sim/cuda/memory.cc \
+	test/sim/cuda/device.cc test/sim/cuda/driver.h test/sim/cuda/ipc.cc test/sim/cuda/memory.cc \
 	test/sim/cuda/stream.cc test/sim/cuda/vmm.cc
 
 stage_sim_cuda_libcudart_so_13_LINK = $(SIM_LINK) -Wl,--default-symver

@@ -19,6 +19,11 @@ struct Settings {
   int delay_us = 50;            // an asynchronous copy starts after a half to the whole of this
   int seed = 1;                 // of those delays, and of the order of copies
 
+  std::uint32_t no_peer_access = 0;  // GPUs that reach no other's memory, by their place in the host
+  bool no_import = false;            // the driver refuses other processes' memory
+  std::size_t gpu_bytes = 0;         // how much GPU memory a process can have; 0 is 16 GiB
+  int slice_us = 0;                  // kernels and copies within a GPU start so much later
+
   bool nic_dmabuf = true;     // the NIC imports dma-bufs
   bool peermem = false;       // a peer-memory client is loaded
   std::size_t bar_bytes = 0;  // how much of one GPU's memory a process can register; 0 is no limit
@@ -44,12 +49,16 @@ class Control {
   virtual std::uint64_t calls(const char* pattern) = 0;
 
   // Objects whose kind matches: allocation, pinned, dmabuf, context, stream, event, pool, reservation,
-  // handle, signal, callback, ibv_context, ibv_pd, ibv_mr, ibv_cq, ibv_qp, ibv_srq, ibv_ah, ibv_channel.
+  // handle, import, module, signal, callback, ibv_context, ibv_pd, ibv_mr, ibv_cq, ibv_qp, ibv_srq, ibv_ah,
+  // ibv_channel.
   virtual long live(const char* pattern = "*") = 0;
   virtual const char* describe_live() = 0;  // "pinned=1 stream=2", valid until the next call
 
   // While held, asynchronous work runs only for a call that blocks on it.
   virtual void hold_copies(bool hold) = 0;
+
+  // While a kernel of the application runs, the CUDA calls that wait for kernels on a real GPU block.
+  virtual void run_kernel(bool running) = 0;
 
  protected:
   ~Control() = default;

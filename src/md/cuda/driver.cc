@@ -14,6 +14,8 @@ ucs_status_t status_of(CUresult result) {
       return UCS_ERR_UNSUPPORTED;
     case CUDA_ERROR_INVALID_VALUE:
       return UCS_ERR_INVALID_PARAM;
+    case CUDA_ERROR_ALREADY_MAPPED:
+      return UCS_ERR_BUSY;
     default:
       return UCS_ERR_IO_ERROR;
   }

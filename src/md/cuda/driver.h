@@ -8,49 +8,72 @@
 
 #include "base/fork.h"
 #include "base/result.h"
+#include "md/gpu/runtime.h"
 #include "md/gpu/symbols.h"
 
 static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or later; the driver may be older");
 
-#define SKUA_CUDA_REQUIRED(X)    \
-  X(cuInit)                      \
-  X(cuDriverGetVersion)          \
-  X(cuGetErrorName)              \
-  X(cuDeviceGetCount)            \
-  X(cuDeviceGet)                 \
-  X(cuDeviceGetName)             \
-  X(cuDeviceGetAttribute)        \
-  X(cuDeviceGetPCIBusId)         \
-  X(cuDevicePrimaryCtxGetState)  \
-  X(cuDevicePrimaryCtxRetain)    \
-  X(cuDevicePrimaryCtxRelease)   \
-  X(cuCtxGetCurrent)             \
-  X(cuCtxPushCurrent)            \
-  X(cuCtxPopCurrent)             \
-  X(cuCtxGetDevice)              \
-  X(cuCtxGetFlags)               \
-  X(cuCtxGetStreamPriorityRange) \
-  X(cuPointerGetAttributes)      \
-  X(cuPointerSetAttribute)       \
-  X(cuMemGetAddressRange)        \
-  X(cuMemRetainAllocationHandle) \
-  X(cuMemRelease)                \
-  X(cuMemAlloc)                  \
-  X(cuMemAllocManaged)           \
-  X(cuMemFree)                   \
-  X(cuMemHostAlloc)              \
-  X(cuMemFreeHost)               \
-  X(cuMemHostRegister)           \
-  X(cuMemHostUnregister)         \
-  X(cuStreamCreateWithPriority)  \
-  X(cuStreamDestroy)             \
-  X(cuStreamQuery)               \
-  X(cuStreamSynchronize)         \
-  X(cuEventCreate)               \
-  X(cuEventDestroy)              \
-  X(cuEventRecord)               \
-  X(cuEventQuery)                \
-  X(cuMemcpyAsync)               \
+#define SKUA_CUDA_REQUIRED(X)           \
+  X(cuInit)                             \
+  X(cuDriverGetVersion)                 \
+  X(cuGetErrorName)                     \
+  X(cuDeviceGetCount)                   \
+  X(cuDeviceGet)                        \
+  X(cuDeviceGetName)                    \
+  X(cuDeviceGetAttribute)               \
+  X(cuDeviceGetUuid_v2)                 \
+  X(cuDeviceCanAccessPeer)              \
+  X(cuThreadExchangeStreamCaptureMode)  \
+  X(cuPointerGetAttribute)              \
+  X(cuIpcGetMemHandle)                  \
+  X(cuIpcOpenMemHandle)                 \
+  X(cuIpcCloseMemHandle)                \
+  X(cuMemGetAllocationGranularity)      \
+  X(cuMemCreate)                        \
+  X(cuMemExportToShareableHandle)       \
+  X(cuMemImportFromShareableHandle)     \
+  X(cuMemAddressReserve)                \
+  X(cuMemAddressFree)                   \
+  X(cuMemMap)                           \
+  X(cuMemUnmap)                         \
+  X(cuMemSetAccess)                     \
+  X(cuMemPoolExportToShareableHandle)   \
+  X(cuMemPoolImportFromShareableHandle) \
+  X(cuMemPoolExportPointer)             \
+  X(cuMemPoolImportPointer)             \
+  X(cuMemPoolSetAccess)                 \
+  X(cuMemPoolDestroy)                   \
+  X(cuDeviceGetPCIBusId)                \
+  X(cuDevicePrimaryCtxGetState)         \
+  X(cuDevicePrimaryCtxRetain)           \
+  X(cuDevicePrimaryCtxRelease)          \
+  X(cuCtxGetCurrent)                    \
+  X(cuCtxPushCurrent)                   \
+  X(cuCtxPopCurrent)                    \
+  X(cuCtxGetDevice)                     \
+  X(cuCtxGetFlags)                      \
+  X(cuCtxGetStreamPriorityRange)        \
+  X(cuPointerGetAttributes)             \
+  X(cuPointerSetAttribute)              \
+  X(cuMemGetAddressRange)               \
+  X(cuMemRetainAllocationHandle)        \
+  X(cuMemRelease)                       \
+  X(cuMemAlloc)                         \
+  X(cuMemAllocManaged)                  \
+  X(cuMemFree)                          \
+  X(cuMemHostAlloc)                     \
+  X(cuMemFreeHost)                      \
+  X(cuMemHostRegister)                  \
+  X(cuMemHostUnregister)                \
+  X(cuStreamCreateWithPriority)         \
+  X(cuStreamDestroy)                    \
+  X(cuStreamQuery)                      \
+  X(cuStreamSynchronize)                \
+  X(cuEventCreate)                      \
+  X(cuEventDestroy)                     \
+  X(cuEventRecord)                      \
+  X(cuEventQuery)                       \
+  X(cuMemcpyAsync)                      \
   X(cuMemcpy2DAsync)
 
 // Null where the driver is older than the function.
@@ -102,10 +125,36 @@ struct Context {
   bool alive(const Driver& driver) const;
 };
 
-// Makes a context current for a scope, unless it is already.
+// Stream writes reach neither managed nor pool memory, which get queues of their own: this bit of
+// Allocation::context.
+constexpr std::uint64_t kNoStreamWrites = 1;
+
+inline Context context_of(const Allocation& allocation) {
+  return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> 1};
+}
+
+// While any thread captures a graph in global mode, calls that allocate, query or wait fail and break the
+// capture, unless the calling thread has opted out. None of ours touches a capturing stream.
+class RelaxedCapture {
+ public:
+  explicit RelaxedCapture(const Driver& driver) : driver_(driver) {
+    driver.cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+  RelaxedCapture(const RelaxedCapture&) = delete;
+  RelaxedCapture& operator=(const RelaxedCapture&) = delete;
+  ~RelaxedCapture() {
+    if (mode_ != CU_STREAM_CAPTURE_MODE_RELAXED) driver_.cuThreadExchangeStreamCaptureMode(&mode_);
+  }
+
+ private:
+  const Driver& driver_;
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+};
+
+// Makes a context current for a scope, unless it is already, and relaxes the capture mode.
 class ContextScope {
  public:
-  ContextScope(const Driver& driver, CUcontext context) : driver_(driver) {
+  ContextScope(const Driver& driver, CUcontext context) : driver_(driver), relaxed_(driver) {
     CUcontext current = nullptr;
     if (driver.cuCtxGetCurrent(&current) == CUDA_SUCCESS && current == context) return;
     result_ = driver.cuCtxPushCurrent(context);
@@ -123,6 +172,7 @@ class ContextScope {
 
  private:
   const Driver& driver_;
+  RelaxedCapture relaxed_;
   CUresult result_ = CUDA_SUCCESS;
   bool pushed_ = false;
 };

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cctype>
+#include <cstring>
 #include <vector>
 
 #include "base/file_descriptor.h"
@@ -11,20 +12,13 @@
 #include "md/cuda/contexts.h"
 #include "md/cuda/driver.h"
 #include "md/cuda/queue.h"
+#include "md/cuda/sharing.h"
 #include "md/cuda/vendor.h"
 #include "md/gpu/blocking_copier.h"
 #include "md/gpu/shared_pins.h"
 
 namespace skua::md::cuda {
 namespace {
-
-// Stream writes reach neither managed nor pool memory, which get queues of their own: this bit of
-// Allocation::context.
-constexpr std::uint64_t kNoStreamWrites = 1;
-
-Context context_of(const Allocation& allocation) {
-  return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> 1};
-}
 
 // An answer of cuPointerGetAttributes. Those that do not apply to a pointer are left as they were.
 struct Question {
@@ -101,6 +95,17 @@ class CudaRuntime final : public Runtime {
                                                          const Allocation& source) override;
   Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,
                 std::size_t length) override;
+  Result<SharedHandle> export_memory(const Allocation& allocation) override {
+    return cuda::export_memory(driver_, allocation);
+  }
+  Result<std::unique_ptr<Mapping>> import_memory(const Allocation& user, const SharedHandle& handle,
+                                                 std::size_t length) override {
+    return cuda::import_memory(driver_, user, handle, length);
+  }
+  Result<std::unique_ptr<Mapping>> allocate_shareable(const Allocation& user, std::size_t length) override {
+    return cuda::allocate_shareable(driver_, user, length);
+  }
+  Result<> check_peer_access(int device, const DeviceId& peer) override;
 
  private:
   Result<Device> describe(CUdevice handle) const;
@@ -110,6 +115,7 @@ class CudaRuntime final : public Runtime {
 
   Driver driver_;
   int version_ = 0;
+  std::vector<CUdevice> gpus_;
   std::vector<Device> devices_;
   std::unique_ptr<Contexts> contexts_;
   SharedPins pins_;
@@ -126,14 +132,14 @@ Result<> CudaRuntime::open() {
   }
   if (count == 0) return fail(UCS_ERR_NO_DEVICE, "no NVIDIA GPU");
   SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDriverGetVersion, &version_));
-  std::vector<CUdevice> gpus(count);
+  gpus_.resize(count);
   for (int index = 0; index < count; ++index) {
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus[index], index));
-    auto device = describe(gpus[index]);
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus_[index], index));
+    auto device = describe(gpus_[index]);
     SKUA_TRY(device);
     devices_.push_back(std::move(*device));
   }
-  contexts_ = std::make_unique<Contexts>(driver_, gpus);
+  contexts_ = std::make_unique<Contexts>(driver_, gpus_);
   return {};
 }
 
@@ -150,6 +156,10 @@ Result<Device> CudaRuntime::describe(CUdevice handle) const {
   SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGetPCIBusId, text.data(), text.size() - 1, handle));
   std::ranges::transform(text, text.begin(), [](unsigned char letter) { return std::tolower(letter); });
   device.pci_address = text.data();
+  CUuuid uuid{};
+  SKUA_TRY(
+      SKUA_DRIVER_CALL(driver_, cuDeviceGetUuid_v2, &uuid, handle));  // this form tells MIG instances apart
+  std::memcpy(device.id.data(), uuid.bytes, device.id.size());
   device.supports_rdma = at_least(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED, 1);
   device.exports_dmabuf = driver_.cuMemGetHandleForAddressRange == nullptr
                               ? false
@@ -167,10 +177,14 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
   CUmemoryPool pool = nullptr;
   unsigned managed = 0;
   unsigned rdma_capable = 0;
+  unsigned has_legacy_handle = 0;
+  std::uint64_t handle_types = 0;
   if (!ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_CONTEXT, static_cast<void*>(&owner)},
            Question{CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, static_cast<void*>(&pool)},
            Question{CU_POINTER_ATTRIBUTE_IS_MANAGED, &managed},
            Question{CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE, &rdma_capable},
+           Question{CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, &has_legacy_handle},
+           Question{CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES, &handle_types},
            Question{CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, &allocation.device},
            Question{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &allocation.base},
            Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &allocation.length})) {
@@ -185,6 +199,9 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
   }
   const bool stays_put = allocation.kind == MemoryKind::device || allocation.kind == MemoryKind::vmm;
   allocation.rdma_capable = rdma_capable != 0 && stays_put;
+  allocation.shareable = allocation.kind == MemoryKind::device
+                             ? has_legacy_handle != 0
+                             : managed == 0 && (handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
 
   // Without a context it is GPU memory all the same, and the copies will say what is wrong.
   const auto context =
@@ -325,6 +342,18 @@ Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_device_queue(const Alloca
                                                                     const Allocation& /*source*/) {
   return cuda::create_queue(driver_, context_of(destination), Direction::to_device,
                             {.max_word_bytes = 0, .max_row_bytes = 0});
+}
+
+Result<> CudaRuntime::check_peer_access(int device, const DeviceId& peer) {
+  const auto other = std::ranges::find(devices_, peer, &Device::id);
+  if (other == devices_.end() || other == devices_.begin() + device) return {};
+  int possible = 0;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceCanAccessPeer, &possible, gpus_[device],
+                            gpus_[other - devices_.begin()]));
+  if (possible != 0) return {};
+  return fail(UCS_ERR_UNREACHABLE,
+              "the GPU at {} has no peer access to the one at {} (see nvidia-smi topo -p2p r)",
+              devices_[device].pci_address, other->pci_address);
 }
 
 Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, void* host,

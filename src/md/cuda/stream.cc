@@ -109,6 +109,7 @@ Result<> Stream::poll() {
   for (; finished_ < submitted_; ++finished_, idle_polls_ = 0) {
     const Slot& slot = slots_[slot_of(finished_)];
     if (slot.ends_in_event) {
+      const RelaxedCapture relaxed(driver_);
       const CUresult state = driver_.cuEventQuery(slot.event);
       if (state != CUDA_SUCCESS) return driver_.check("a copy (cuEventQuery)", unless_busy(state));
     } else if (std::atomic_ref(*flag_of(finished_)).load(std::memory_order_acquire) == 0) {

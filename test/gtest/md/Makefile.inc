@@ -8,6 +8,7 @@ gpu_test_SOURCES = \
 	test/gtest/md/gpu/domain_test.cc \
 	test/gtest/md/gpu/fault_test.cc \
 	test/gtest/md/gpu/runtime_test.cc \
+	test/gtest/md/gpu/sharing_test.cc \
 	test/gtest/md/gpu/ucp_test.cc
 
 check_PROGRAMS += copy_strategies

@@ -28,6 +28,7 @@ struct Engine {
   std::minstd_rand random{static_cast<unsigned>(settings().seed)};
   bool has_thread = false;
   bool held = false;
+  bool kernel_runs = false;
 };
 
 Engine& engine() { return immortal<Engine>(); }
@@ -134,6 +135,7 @@ void submit(const std::shared_ptr<Work>& work) {
   if (!std::exchange(engine().has_thread, true)) start_thread();
   const unsigned half = work->pieces.empty() ? 0 : settings().delay_us / 2;
   work->due = Clock::now() + std::chrono::microseconds(half + engine().random() % (half + 1));
+  if (work->computes) work->due += std::chrono::microseconds(settings().slice_us);
   engine().pending.push_back(work);
   if (engine().pending.size() == 1) engine().submitted.notify_one();
 }
@@ -178,6 +180,15 @@ void hold_work(bool hold) {
 }
 
 bool work_is_held() { return engine().held; }
+
+void run_application_kernel(bool running) {
+  engine().kernel_runs = running;
+  wake_waiters();
+}
+
+void wait_for_application_kernel() {
+  engine().progressed.wait(mutex(), [] { return !engine().kernel_runs; });
+}
 
 void abandon_work() { new (&engine()) Engine; }
 

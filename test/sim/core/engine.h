@@ -25,6 +25,8 @@ struct Work {
   std::function<bool()> may_start;           // optional
   std::function<void(bool succeeded)> then;  // optional
 
+  bool computes = false;  // needs the processors, and so a time slice
+
   Clock::time_point due;
   bool done = false;
   bool failed = false;
@@ -46,6 +48,10 @@ void wake_waiters();
 
 void hold_work(bool hold);
 bool work_is_held();
+
+void run_application_kernel(bool running);
+// May release the lock meanwhile.
+void wait_for_application_kernel();
 
 // For the child of a fork, which has no engines.
 void abandon_work();

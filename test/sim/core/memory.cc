@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "sim/core/dmabuf.h"
+#include "sim/core/sharing.h"
 
 namespace skua::sim {
 namespace {
@@ -56,6 +57,20 @@ struct MemoryFile {
   std::byte* bytes;
   int owner = fork_depth();
   FirstFit offsets{0, kMemorySize};
+  std::map<std::size_t, std::size_t> awaiting_importers{};  // freed here, and perhaps mapped elsewhere
+
+  void release(std::size_t offset, std::size_t length) {
+    fallocate(fd, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, length);
+    offsets.give_back(offset);
+  }
+
+  void reclaim() {
+    std::erase_if(awaiting_importers, [this](const auto& range) {
+      const bool unused = !is_imported(fd, range.first, range.second);
+      if (unused) release(range.first, range.second);
+      return unused;
+    });
+  }
 };
 
 struct Memory {
@@ -74,8 +89,13 @@ auto& table_of(Vendor vendor) { return memory().regions[static_cast<int>(vendor)
 struct DevicePages : Pages {
   ~DevicePages() override {
     if (source->owner != fork_depth()) return;
-    fallocate(file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, file_offset, length);
-    source->offsets.give_back(file_offset);
+    if (serial == 0) {
+      source->release(file_offset, length);
+      return;
+    }
+    withdraw_name(*this);
+    source->awaiting_importers[file_offset] = length;
+    source->reclaim();
   }
 
   MemoryFile* source = nullptr;
@@ -145,8 +165,7 @@ bool open_device_memory() {
 }
 
 std::shared_ptr<Pages> allocate_device_pages(std::size_t length) {
-  if (length > kMemorySize) return nullptr;
-  forget_closed_dmabufs();
+  if (length > free_device_memory()) return nullptr;
   MemoryFile& file = *memory().file;
   length = round_up(length, page_size());
   const auto offset = file.offsets.take(length, page_size());
@@ -190,7 +209,10 @@ bool is_device_address(std::uintptr_t address) {
 
 std::size_t free_device_memory() {
   forget_closed_dmabufs();
-  return kMemorySize - memory().file->offsets.used;
+  memory().file->reclaim();
+  const std::size_t size =
+      settings().gpu_bytes != 0 ? std::min(settings().gpu_bytes, kMemorySize) : kMemorySize;
+  return size - std::min(size, memory().file->offsets.used);
 }
 
 Region::Region(Vendor vendor, Kind kind, int gpu)

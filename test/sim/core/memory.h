@@ -28,6 +28,7 @@ struct Pages {
   std::size_t length = 0;
   int file = -1;  // for device memory only
   std::size_t file_offset = 0;
+  std::uint64_t serial = 0;  // once they have been exported
 };
 
 // What a driver does when it starts. False if the system has no room or no descriptor.

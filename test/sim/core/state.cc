@@ -108,6 +108,10 @@ class State final : public Control {
     read_gpus("NO_DMABUF", settings_.no_dmabuf);
     read_number("DELAY_US", settings_.delay_us);
     read_number("SEED", settings_.seed);
+    read_gpus("NO_PEER_ACCESS", settings_.no_peer_access);
+    read_number("NO_IMPORT", settings_.no_import, 1);
+    read_number("GPU_BYTES", settings_.gpu_bytes, UINT64_MAX);
+    read_number("SLICE_US", settings_.slice_us);
     read_number("NIC_DMABUF", settings_.nic_dmabuf, 1);
     read_number("PEERMEM", settings_.peermem, 1);
     read_number("BAR_BYTES", settings_.bar_bytes, UINT64_MAX);
@@ -160,6 +164,11 @@ class State final : public Control {
   void hold_copies(bool hold) override {
     const Lock lock;
     hold_work(hold);
+  }
+
+  void run_kernel(bool running) override {
+    const Lock lock;
+    run_application_kernel(running);
   }
 
   int injected_error(const char* function, int usual_error) {

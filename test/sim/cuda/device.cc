@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <deque>
+#include <sstream>
 #include <string>
 
 #include "sim/cuda/driver.h"
@@ -16,12 +18,27 @@ constexpr int kFirstPciBus = 0xa1;
 
 struct Driver {
   std::optional<int> started_at_depth;
+  std::optional<std::vector<int>> visible;  // empty without CUDA_VISIBLE_DEVICES
   std::map<CUdevice, CUctx_st> primary;
   std::deque<CUctx_st> created;
   unsigned long long last_context_id = 0;
 };
 
 Driver& driver() { return immortal<Driver>(); }
+
+// The list ends at its first entry that is no GPU's index.
+std::optional<std::vector<int>> read_visible_devices() {
+  const char* list = std::getenv("CUDA_VISIBLE_DEVICES");
+  if (list == nullptr) return std::nullopt;
+  std::vector<int> gpus;
+  std::istringstream text(list);
+  for (int gpu = 0; text >> gpu && gpu >= 0 && gpu < settings().cuda_gpus; text.ignore()) gpus.push_back(gpu);
+  return gpus;
+}
+
+int device_count() {
+  return driver().visible ? static_cast<int>(driver().visible->size()) : settings().cuda_gpus;
+}
 
 // Without a destructor, since exit handlers call the driver after a thread's objects are gone.
 struct ContextStack {
@@ -70,7 +87,7 @@ CUresult choose(CUcontext& context) {
 int attribute_of(CUdevice_attribute attribute, CUdevice device) {
   switch (attribute) {
     case CU_DEVICE_ATTRIBUTE_PCI_BUS_ID:
-      return kFirstPciBus + device;
+      return kFirstPciBus + physical_gpu_of(device);
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
     case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_FLUSH_WRITES_OPTIONS:
@@ -83,6 +100,8 @@ int attribute_of(CUdevice_attribute attribute, CUdevice device) {
       return 9;
     case CU_DEVICE_ATTRIBUTE_ASYNC_ENGINE_COUNT:
       return 2;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return 8;
     case CU_DEVICE_ATTRIBUTE_MAX_PITCH:
       return INT32_MAX;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
@@ -93,6 +112,8 @@ int attribute_of(CUdevice_attribute attribute, CUdevice device) {
     case CU_DEVICE_ATTRIBUTE_CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM:
     case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS:
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_MEMPOOL_SUPPORTED_HANDLE_TYPES:
     case CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED:
       return 1;
     default:
@@ -121,6 +142,10 @@ const char* name_of(CUresult error) {
     NAME(CUDA_ERROR_CONTEXT_IS_DESTROYED);
     NAME(CUDA_ERROR_HOST_MEMORY_ALREADY_REGISTERED);
     NAME(CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED);
+    NAME(CUDA_ERROR_ALREADY_MAPPED);
+    NAME(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED);
+    NAME(CUDA_ERROR_INVALID_PTX);
+    NAME(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED);
     NAME(CUDA_ERROR_NOT_PERMITTED);
     NAME(CUDA_ERROR_NOT_SUPPORTED);
     NAME(CUDA_ERROR_SYSTEM_DRIVER_MISMATCH);
@@ -152,7 +177,23 @@ CUresult check(Needs needs) {
   return needs == Needs::context ? choose(context) : CUDA_SUCCESS;
 }
 
-bool is_device(CUdevice device) { return device >= 0 && device < settings().cuda_gpus; }
+bool is_device(CUdevice device) { return device >= 0 && device < device_count(); }
+
+int physical_gpu_of(CUdevice device) {
+  return driver().visible && is_device(device) ? (*driver().visible)[device] : device;
+}
+
+std::optional<CUdevice> ordinal_of(int physical_gpu) {
+  for (CUdevice device = 0; device < device_count(); ++device) {
+    if (physical_gpu_of(device) == physical_gpu) return device;
+  }
+  return std::nullopt;
+}
+
+bool can_reach(CUdevice device, int physical_gpu) {
+  const int own = physical_gpu_of(device);
+  return own == physical_gpu || (settings().no_peer_access & (1U << own | 1U << physical_gpu)) == 0;
+}
 
 CUcontext current_context() { return stack.depth == 0 ? nullptr : stack.entries[stack.depth - 1]; }
 
@@ -191,7 +232,8 @@ CUresult cuGetProcAddress(const char* symbol, void** pfn, int cudaVersion, cuuin
 CUresult cuInit(unsigned Flags) {
   ENTER(nothing);
   REQUIRE(Flags == 0, INVALID_VALUE);
-  REQUIRE(settings().cuda_gpus > 0, NO_DEVICE);
+  if (!driver().started_at_depth) driver().visible = read_visible_devices();
+  REQUIRE(device_count() > 0, NO_DEVICE);
   if (driver().started_at_depth) return check(Needs::driver);
   REQUIRE(open_device_memory(), OPERATING_SYSTEM);
   driver().started_at_depth = fork_depth();
@@ -206,7 +248,7 @@ CUresult cuDriverGetVersion(int* driverVersion) {
 
 CUresult cuDeviceGetCount(int* count) {
   ENTER(driver);
-  *count = settings().cuda_gpus;
+  *count = device_count();
   return CUDA_SUCCESS;
 }
 
@@ -227,7 +269,15 @@ CUresult cuDeviceGetName(char* name, int len, CUdevice dev) {
 CUresult cuDeviceGetPCIBusId(char* pciBusId, int len, CUdevice dev) {
   ENTER(driver);
   REQUIRE(is_device(dev), INVALID_DEVICE);
-  std::snprintf(pciBusId, len, "0000:%02X:00.0", kFirstPciBus + dev);  // in upper case, unlike sysfs
+  std::snprintf(pciBusId, len, "0000:%02X:00.0",
+                kFirstPciBus + physical_gpu_of(dev));  // in upper case, unlike sysfs
+  return CUDA_SUCCESS;
+}
+
+CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice dev) {
+  ENTER(driver);
+  REQUIRE(is_device(dev), INVALID_DEVICE);
+  std::snprintf(uuid->bytes, sizeof uuid->bytes, "skua-sim-cuda-%c", '0' + physical_gpu_of(dev));
   return CUDA_SUCCESS;
 }
 
@@ -249,7 +299,7 @@ CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attrib, CUdevice dev) 
 CUresult cuDeviceCanAccessPeer(int* canAccessPeer, CUdevice dev, CUdevice peerDev) {
   ENTER(driver);
   REQUIRE(is_device(dev) && is_device(peerDev), INVALID_DEVICE);
-  *canAccessPeer = 0;
+  *canAccessPeer = dev != peerDev && can_reach(dev, physical_gpu_of(peerDev));
   return CUDA_SUCCESS;
 }
 

@@ -24,11 +24,33 @@ struct CUstream_st {
   std::shared_ptr<skua::sim::Work> last;
 };
 
+struct CUmemPoolHandle_st {
+  CUdevice device = 0;
+  int physical_gpu = 0;
+  unsigned handle_types = 0;
+  std::uint32_t access = 0;  // a bit for each device
+  bool imported = false;
+};
+
 namespace skua::sim::cuda {
 
-struct Allocation : Region {
-  Allocation(Kind kind, int gpu) : Region(Vendor::cuda, kind, gpu) {}
+// CUDA_VISIBLE_DEVICES maps a process's devices to the host's GPUs.
+int physical_gpu_of(CUdevice device);
+std::optional<CUdevice> ordinal_of(int physical_gpu);
+bool can_reach(CUdevice device, int physical_gpu);
 
+struct Allocation : Region {
+  Allocation(Kind kind, int gpu) : Region(Vendor::cuda, kind, gpu), physical_gpu(physical_gpu_of(gpu)) {}
+
+  void grant(std::uint32_t devices) {
+    access = devices;
+    accessible = devices != 0;
+  }
+
+  int physical_gpu;
+  std::uint32_t access = 0;  // to VMM and pool memory: a bit for each device
+  unsigned handle_types = 0;
+  bool imported = false;
   CUcontext context = nullptr;  // none for VMM and pools
   CUmemoryPool pool = nullptr;
   CUmemGenericAllocationHandle handle = 0;
@@ -46,6 +68,12 @@ CUcontext current_context();
 std::shared_ptr<Allocation> find_allocation(CUdeviceptr address);
 std::shared_ptr<Allocation> allocation_at(CUdeviceptr address);
 void free_memory_of(CUcontext context);
+// Like the real calls, this waits for the work that may still use the memory.
+void free_after_work(const std::shared_ptr<Allocation>& region);
+CUmemoryPool create_pool(const CUmemPoolHandle_st& pool);
+// Applies cuMemSetAccess's list to a set of devices.
+CUresult change_access(std::uint32_t& devices, int physical_gpu, const CUmemAccessDesc* list,
+                       std::size_t count);
 
 // Null for a bad handle. The default streams are those of the current context.
 CUstream find_stream(CUstream handle);

@@ -1,12 +1,9 @@
 // Allocations of every kind, and what can be asked about them.
 #include <cstring>
+#include <span>
 
 #include "sim/core/dmabuf.h"
 #include "sim/cuda/driver.h"
-
-struct CUmemPoolHandle_st {
-  CUdevice device = 0;
-};
 
 namespace skua::sim::cuda {
 namespace {
@@ -19,7 +16,8 @@ struct Pools {
 };
 
 CUmemoryPool default_pool(CUdevice device) {
-  return &immortal<Pools>().defaults.try_emplace(device, CUmemPoolHandle_st{device}).first->second;
+  const CUmemPoolHandle_st pool{device, physical_gpu_of(device), 0, 1U << device};
+  return &immortal<Pools>().defaults.try_emplace(device, pool).first->second;
 }
 
 CUresult allocate_on_device(CUdeviceptr* address, std::size_t length, CUmemoryPool pool) {
@@ -36,6 +34,10 @@ CUresult allocate_on_device(CUdeviceptr* address, std::size_t length, CUmemoryPo
   *address = region->base = start + region->offset;
   region->length = length;
   region->pool = pool;
+  if (pool != nullptr) {
+    region->handle_types = pool->handle_types;
+    region->grant(pool->access);
+  }
   region->context = pool != nullptr ? nullptr : current_context();
   region->rdma_capable = pool == nullptr && has_gdr(region->gpu);
   add_region(region);
@@ -59,13 +61,8 @@ void release(Allocation& region) {
   if (region.released) return;
   if (region.kind == Kind::device || region.kind == Kind::pool)
     release_addresses(region.base - region.offset);
+  if (region.imported) count_live("import", -1);
   remove_region(region);
-}
-
-// Like the real calls, this waits for the work that may still use the memory.
-void free_after_work(const std::shared_ptr<Allocation>& region) {
-  synchronize(region->on_host() ? nullptr : region->context);
-  release(*region);
 }
 
 template <class Value>
@@ -98,7 +95,9 @@ CUresult query(void* data, CUpointer_attribute attribute, CUdeviceptr address, c
     case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL:
       return store<int>(data, region.gpu);
     case CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE:
-      return store<unsigned>(data, region.kind == Kind::device);
+      return store<unsigned>(data, region.kind == Kind::device && !region.imported);
+    case CU_POINTER_ATTRIBUTE_ALLOWED_HANDLE_TYPES:
+      return store<unsigned>(data, region.handle_types);
     case CU_POINTER_ATTRIBUTE_RANGE_START_ADDR:
       return store<CUdeviceptr>(data, is_vmm ? region.reservation : region.base);
     case CU_POINTER_ATTRIBUTE_RANGE_SIZE:
@@ -130,6 +129,30 @@ std::shared_ptr<Allocation> find_allocation(CUdeviceptr address) {
 std::shared_ptr<Allocation> allocation_at(CUdeviceptr address) {
   auto region = find_allocation(address);
   return region && region->base == address ? region : nullptr;
+}
+
+void free_after_work(const std::shared_ptr<Allocation>& region) {
+  wait_for_application_kernel();
+  synchronize(region->on_host() ? nullptr : region->context);
+  release(*region);
+}
+
+CUmemoryPool create_pool(const CUmemPoolHandle_st& pool) {
+  auto* made = new CUmemPoolHandle_st(pool);
+  immortal<Pools>().created[made].reset(made);
+  count_live("pool", 1);
+  return made;
+}
+
+CUresult change_access(std::uint32_t& devices, int physical_gpu, const CUmemAccessDesc* list,
+                       std::size_t count) {
+  for (const auto& [location, flags] : std::span(list, count)) {
+    REQUIRE(location.type == CU_MEM_LOCATION_TYPE_DEVICE && is_device(location.id), INVALID_VALUE);
+    REQUIRE(can_reach(location.id, physical_gpu), INVALID_DEVICE);
+    const std::uint32_t bit = 1U << location.id;
+    devices = flags != CU_MEM_ACCESS_FLAGS_PROT_NONE ? devices | bit : devices & ~bit;
+  }
+  return CUDA_SUCCESS;
 }
 
 void free_memory_of(CUcontext context) {
@@ -275,17 +298,27 @@ CUresult cuMemPoolCreate(CUmemoryPool* pool, const CUmemPoolProps* poolProps) {
   ENTER(driver);
   REQUIRE(poolProps->allocType == CU_MEM_ALLOCATION_TYPE_PINNED && is_device(poolProps->location.id),
           INVALID_VALUE);
-  *pool = new CUmemPoolHandle_st{poolProps->location.id};
-  immortal<Pools>().created[*pool].reset(*pool);
-  count_live("pool", 1);
+  const CUdevice device = poolProps->location.id;
+  *pool = create_pool({device, physical_gpu_of(device), poolProps->handleTypes, 1U << device});
   return CUDA_SUCCESS;
 }
 
 CUresult cuMemPoolGetAccess(CUmemAccess_flags* flags, CUmemoryPool memPool, CUmemLocation* location) {
   ENTER(driver);
   REQUIRE(memPool != nullptr, INVALID_VALUE);
-  *flags =
-      location->id == memPool->device ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  const bool allowed = (memPool->access >> location->id & 1) != 0;
+  *flags = allowed ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* map, size_t count) {
+  ENTER(driver);
+  REQUIRE(pool != nullptr, INVALID_VALUE);
+  TRY(change_access(pool->access, pool->physical_gpu, map, count));
+  for (const auto& [base, region] : regions_of(Vendor::cuda)) {
+    auto& allocation = static_cast<Allocation&>(*region);
+    if (allocation.pool == pool) allocation.grant(pool->access);
+  }
   return CUDA_SUCCESS;
 }
 
@@ -305,7 +338,7 @@ HOOKABLE(cuMemAllocAsync)(CUdeviceptr* dptr, size_t bytesize, CUstream hStream) 
 HOOKABLE(cuMemAllocFromPoolAsync)(CUdeviceptr* dptr, size_t bytesize, CUmemoryPool pool, CUstream hStream) {
   ENTER(context);
   REQUIRE(find_stream(hStream), INVALID_HANDLE);
-  REQUIRE(pool != nullptr, INVALID_VALUE);
+  REQUIRE(pool != nullptr && !pool->imported, INVALID_VALUE);
   return allocate_on_device(dptr, bytesize, pool);
 }
 

@@ -57,6 +57,7 @@ class Transfer {
     const auto known_target = find_allocation(to);
     const bool from_pageable = !find_allocation(from);
     const bool from_host = source[0].region->on_host();
+    work_->computes |= known_target && !known_target->on_host() && !from_host;
     must_block_ |= !known_target || (from_host && known_target->on_host());
     may_return_early_ &= known_target && !known_target->on_host() && !known_target->sync_memops &&
                          (from_pageable || !from_host);

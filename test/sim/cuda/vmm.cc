@@ -1,4 +1,5 @@
 // Virtual memory management: addresses and physical memory, allocated apart.
+#include "sim/core/sharing.h"
 #include "sim/cuda/driver.h"
 
 using namespace skua::sim;
@@ -11,6 +12,7 @@ struct Vmm {
     CUmemAllocationProp properties;
     std::weak_ptr<Pages> pages;
     std::vector<std::shared_ptr<Pages>> references;  // one for each cuMemRelease to come
+    std::optional<int> imported_from;                // a physical GPU
   };
   std::map<CUmemGenericAllocationHandle, Handle> handles;
   CUmemGenericAllocationHandle last_handle = 0;
@@ -22,6 +24,15 @@ Vmm& vmm() { return immortal<Vmm>(); }
 bool is_held(CUmemGenericAllocationHandle handle) {
   const auto found = vmm().handles.find(handle);
   return found != vmm().handles.end() && !found->second.references.empty();
+}
+
+CUmemGenericAllocationHandle add_handle(const CUmemAllocationProp& properties,
+                                        const std::shared_ptr<Pages>& pages,
+                                        std::optional<int> imported_from) {
+  std::erase_if(vmm().handles, [](const auto& entry) { return entry.second.pages.expired(); });
+  vmm().handles[++vmm().last_handle] = {properties, pages, {pages}, imported_from};
+  count_live("handle", 1);
+  return vmm().last_handle;
 }
 
 // The VMM chunks that make up exactly this range, or none.
@@ -77,10 +88,35 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
   REQUIRE(!prop->allocFlags.gpuDirectRDMACapable || has_gdr(prop->location.id), INVALID_DEVICE);
   const auto pages = allocate_device_pages(size);
   REQUIRE(pages, OUT_OF_MEMORY);
-  std::erase_if(vmm().handles, [](const auto& entry) { return entry.second.pages.expired(); });
-  *handle = ++vmm().last_handle;
-  vmm().handles[*handle] = {*prop, pages, {pages}};
-  count_live("handle", 1);
+  *handle = add_handle(*prop, pages, std::nullopt);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemExportToShareableHandle(void* shareableHandle, CUmemGenericAllocationHandle handle,
+                                      CUmemAllocationHandleType handleType, unsigned long long flags) {
+  ENTER(driver);
+  REQUIRE(is_held(handle) && handleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0,
+          INVALID_VALUE);
+  const Vmm::Handle& physical = vmm().handles[handle];
+  REQUIRE((physical.properties.requestedHandleTypes & handleType) != 0, INVALID_VALUE);
+  const int fd = export_pages(*physical.references[0], physical_gpu_of(physical.properties.location.id));
+  REQUIRE(fd >= 0, OPERATING_SYSTEM);
+  *static_cast<int*>(shareableHandle) = fd;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* osHandle,
+                                        CUmemAllocationHandleType shHandleType) {
+  ENTER(driver);
+  REQUIRE(shHandleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && !settings().no_import, INVALID_VALUE);
+  int gpu = 0;
+  const auto pages = import_pages(static_cast<int>(reinterpret_cast<std::intptr_t>(osHandle)), gpu);
+  REQUIRE(pages, INVALID_VALUE);
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = ordinal_of(gpu).value_or(0);
+  *handle = add_handle(properties, pages, gpu);
   return CUDA_SUCCESS;
 }
 
@@ -128,6 +164,10 @@ HOOKABLE(cuMemMap)
   region->accessible = false;
   region->rdma_capable = physical.properties.allocFlags.gpuDirectRDMACapable != 0;
   region->handle = handle;
+  region->handle_types = physical.properties.requestedHandleTypes;
+  region->imported = physical.imported_from.has_value();
+  region->physical_gpu = physical.imported_from.value_or(region->physical_gpu);
+  if (region->imported) count_live("import", 1);
   region->reservation = start;
   region->reservation_length = length;
   add_region(region);
@@ -139,10 +179,9 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, size_t size, const CUmemAccessDesc* des
   const auto chunks = chunks_of(ptr, size);
   REQUIRE(!chunks.empty() && count > 0, INVALID_VALUE);
   for (const auto& chunk : chunks) {
-    for (std::size_t i = 0; i < count; ++i) {
-      if (desc[i].location.id == chunk->gpu)
-        chunk->accessible = desc[i].flags != CU_MEM_ACCESS_FLAGS_PROT_NONE;
-    }
+    std::uint32_t devices = chunk->access;
+    TRY(change_access(devices, chunk->physical_gpu, desc, count));
+    chunk->grant(devices);
   }
   return CUDA_SUCCESS;
 }
@@ -151,7 +190,7 @@ CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location
   ENTER(driver);
   const auto region = find_allocation(ptr);
   REQUIRE(region && region->kind == Kind::vmm, INVALID_VALUE);
-  const bool allowed = region->accessible && location->id == region->gpu;
+  const bool allowed = (region->access >> location->id & 1) != 0;
   *flags = allowed ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE : CU_MEM_ACCESS_FLAGS_PROT_NONE;
   return CUDA_SUCCESS;
 }
@@ -160,6 +199,9 @@ HOOKABLE(cuMemUnmap)(CUdeviceptr ptr, size_t size) {
   ENTER_RELEASE(driver);
   const auto chunks = chunks_of(ptr, size);
   REQUIRE(!chunks.empty(), INVALID_VALUE);
-  for (const auto& chunk : chunks) remove_region(*chunk);
+  for (const auto& chunk : chunks) {
+    if (chunk->imported) count_live("import", -1);
+    remove_region(*chunk);
+  }
   return call.injected;
 }
