@@ -44,7 +44,34 @@ skua_limits_LDADD = libbenchmemory.la
 skua_limits_SOURCES = bench/limits/main.cc
 endif
 
-EXTRA_DIST += bench/compare $(addprefix bench/comparison/,cases.py parts.py plot.py report.py results.py tools.py)
+noinst_LTLIBRARIES += libbenchgrid.la
+libbenchgrid_la_CPPFLAGS = $(BENCH_CPPFLAGS) $(CUDA_CPPFLAGS)
+libbenchgrid_la_LIBADD = libbenchmemory.la
+libbenchgrid_la_SOURCES = \
+	bench/grid/payload.cc bench/grid/payload.h \
+	bench/grid/serve.cc \
+	bench/grid/team.cc bench/grid/team.h \
+	bench/grid/work.cc bench/grid/work.h
+if HAVE_CUDA
+libbenchgrid_la_SOURCES += bench/grid/kernel.cc
+endif
+
+noinst_PROGRAMS += skua_grid
+STAGED_TOOLS += skua_grid
+skua_grid_CPPFLAGS = $(BENCH_CPPFLAGS)
+skua_grid_LDADD = libbenchgrid.la -lucp -lucs
+skua_grid_SOURCES = bench/grid/kv.cc bench/grid/limit.cc bench/grid/main.cc
+
+# With no run-time path and no copy relocations, this runs on any Open MPI 4 or 5.
+GRID_MPI ?= $(SKUA_DEPS)/openmpi
+STAGED_TOOLS += $(if $(wildcard $(GRID_MPI)/include/mpi.h),skua_grid_mpi)
+skua_grid_mpi: $(srcdir)/bench/grid/mpi.cc libbenchgrid.la
+	$(AM_V_GEN)$(CXX) $(BENCH_CPPFLAGS) -isystem $(GRID_MPI)/include $(AM_CXXFLAGS) $(CXXFLAGS) -fPIC $< \
+	  $(LDFLAGS) .libs/libbenchgrid.a $(GRID_MPI)/lib/libmpi.so -Wl,--allow-shlib-undefined -ldl -o $@
+CLEANFILES = skua_grid_mpi
+
+EXTRA_DIST += bench/compare bench/grid/mpi.cc $(addprefix bench/comparison/,cases.py cells.py grid.py grid_report.py \
+	grid_options.py jobs.py markdown.py parts.py plot.py report.py results.py tools.py)
 dist_man_MANS += docs/man/skua_perftest.1
 
 check_LTLIBRARIES += libskuatamper.la

@@ -89,7 +89,7 @@ class Config:
     environment: dict[str, str] = field(hash=False)
 
     def without_transport_list(self) -> "Config":
-        kept = {name: value for name, value in self.environment.items() if name != "UCX_TLS"}
+        kept = {name: value for name, value in self.environment.items() if name not in ("UCX_TLS", "UCX_SKUA_ROUTES")}
         return Config(self.name, self.kind, kept)
 
 
@@ -112,7 +112,8 @@ def configs(memory: str, modules: str, extra: dict[str, str], variants: list[dic
     """Both sides are held to the staged route, which is what a host without GPUDirect gets."""
     on_gpu = memory != "host"
     stock = {"UCX_TLS": "sm" + f",{memory}_copy" * on_gpu}
-    skua = {"UCX_TLS": "skua_shm" + f",skua_{memory}" * on_gpu, "UCX_MODULE_DIR": modules, **extra}
+    skua = {"UCX_TLS": "skua_shm" + f",skua_{memory}" * on_gpu, "UCX_SKUA_ROUTES": "staged",
+            "UCX_MODULE_DIR": modules, **extra}
     return [
         Config("stock", "stock", stock),
         *(Config(name, "tuned", stock | tuning) for name, tuning in TUNINGS.items()),

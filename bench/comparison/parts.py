@@ -12,6 +12,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from . import grid as the_grid
 from .cases import KIB, MIB, NO_HOOKS, QUICK_HOOKS, UNHARMED, Case, Config, Row, curve
 from .results import Results
 from .tools import Failed, Tools, figures_of
@@ -29,6 +30,7 @@ class Run:
     rounds: int
     seconds: float
     max_size: int
+    plan: the_grid.Plan | None
     paces: dict[tuple[str, str, Case], float] = field(default_factory=dict)  # seconds for an iteration
 
     def of_kind(self, *kinds: str) -> list[Config]:
@@ -80,6 +82,12 @@ def describe_machine(run: Run, arguments: list[str]) -> None:
                for config in run.configs]
     run.results.add(part="machine", text=", ".join(facts), command=shlex.join(["bench/compare", *arguments]),
                     memory=run.tools.memory, timer=run.tools.timer, configs=configs)
+
+
+def grid(run: Run) -> None:
+    """MPI and KV-cache transfers against stock UCX's defaults; the other parts are for the staged route"""
+    if run.plan:
+        the_grid.run(run.plan, run.tools, run.results)
 
 
 def limits(run: Run) -> None:
@@ -175,5 +183,5 @@ def curves(run: Run) -> None:
 
 
 PARTS: dict[str, Callable[[Run], None]] = {
-    part.__name__: part for part in (limits, table, memory, verify, curves, compute, harm)
+    part.__name__: part for part in (grid, limits, table, memory, verify, curves, compute, harm)
 }

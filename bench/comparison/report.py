@@ -4,45 +4,9 @@ from pathlib import Path
 
 from . import cases, plot
 from .cases import Case, Row
+from .grid_report import GridReport
+from .markdown import MISSING, UNITS, cell, quantity, ratio, section, times, verdict
 from .results import Figure, Results, Unreadable, gain
-
-UNITS = {"latency_us": "us", "gb_s": "GB/s", "messages_per_s": "M/s", "rss_mib": "MiB", "start_up_ms": "ms"}
-MISSING = "-"
-
-
-def digits(value: float) -> str:
-    return f"{value:.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
-
-
-def quantity(metric: str, value: float | None) -> str:
-    if value is None:
-        return MISSING
-    return f"{digits(value / 1e6 if metric == 'messages_per_s' else value)} {UNITS[metric]}"
-
-
-def cell(metric: str, figure: Figure | None) -> str:
-    if figure is None:
-        return MISSING
-    return quantity(metric, figure.median) + f" \u00b1{figure.spread:.0%}" * (figure.samples > 1)
-
-
-def ratio(metric: str, figure: Figure | None, base: Figure | None) -> float | None:
-    return gain(metric, figure.median, base.median) if figure and base else None
-
-
-def times(value: float | None) -> str:
-    return MISSING if value is None else f"{digits(value)}x"
-
-
-def verdict(target: str, met: bool | None) -> str:
-    return target + {None: "", True: ": met", False: ": **missed**"}[met]
-
-
-def section(title: str, heading: list[str], rows: list[list[str]], remark: str = "") -> list[str]:
-    if not rows:
-        return []
-    lines = ["| " + " | ".join(row) + " |" for row in (heading, ["---"] * len(heading), *rows)]
-    return ["", f"## {title}", "", *lines] + ["", remark] * bool(remark)
 
 
 class Report:
@@ -194,18 +158,27 @@ class Report:
     def introduction(self) -> list[str]:
         where = "one host" if self.machine["memory"] == "host" else "one GPU"
         gpu = f" The driver calls that GPU \"{self.limits['gpu']}\"." if self.limits else ""
+        return ["", "# The staged route", "",
+                f"Timed with `{self.machine['timer']}`, between two processes that share {where}.{gpu}"]
+
+    def title(self) -> list[str]:
         return ["# Stock UCX and skua", "", f"`{self.machine['command']}` on {self.machine['text']}.", "",
-                f"Timed with `{self.machine['timer']}`, between two processes that share {where}.{gpu}"
-                " No figure comes from a NIC. GB is 10^9 bytes."]
+                "No figure comes from a NIC. GB is 10^9 bytes."]
 
 
 def write(results: Results, folder: Path) -> str:
+    """Gives the Markdown, or the summary where there is only the grid."""
     try:
-        report = Report(results)
-        lines = [*report.introduction(), *report.table(), *report.memory(), *report.curves(folder),
-                 *report.compute(), *report.harm(), *report.remarks(), *report.settings()]
+        report, grid = Report(results), GridReport(results)
+        staged = [*report.table(), *report.memory(), *report.curves(folder), *report.compute(), *report.harm()]
+        lines = [*report.title(), *report.remarks(), *grid.markdown(folder)]
+        if staged or not grid.sides:
+            lines += [*report.introduction(), *staged, *report.settings()]
+        files = {"report.md": "\n".join(lines) + "\n"}
+        if grid.sides:
+            files |= {"grid.json": grid.as_json(), "summary.txt": grid.summary()}
     except (ArithmeticError, KeyError, TypeError, ValueError) as error:
         raise Unreadable(f"a result lacks a field or has a wrong value in one: {error!r}") from error
-    markdown = "\n".join(lines) + "\n"
-    (folder / "report.md").write_text(markdown, encoding="utf-8")
-    return markdown
+    for name, text in files.items():
+        (folder / name).write_text(text, encoding="utf-8")
+    return files["summary.txt" if grid.sides and not staged else "report.md"]

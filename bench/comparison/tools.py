@@ -18,7 +18,7 @@ from .results import Record
 
 SILENCE_LIMIT_S = 20
 CSV_ROW = re.compile(r"case(\d+),")
-CARRIED = re.compile(r"skua bytes: dmabuf=(\d+) peermem=(\d+) staged=(\d+) host=(\d+)")
+CARRIED = re.compile(r"skua bytes:((?: \w+=\d+)+)")
 
 
 class Failed(Exception):
@@ -29,19 +29,22 @@ class OutOfTime(Exception):
     pass
 
 
+def inherited_environment() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items()
+            if name not in ("UCX_TLS", "UCX_MODULE_DIR", "UCX_PLUGIN_PATH")}
+
+
 class Process:
     """A program whose output is read by line, and which is ended with its children on leaving `with`."""
 
     def __init__(self, command: list[str], environment: dict[str, str], log: TextIO, deadline: float,
                  read_output: bool = True) -> None:
         print("$", *(f"{name}={value}" for name, value in environment.items()), *command, file=log, flush=True)
-        inherited = {name: value for name, value in os.environ.items()
-                     if name not in ("UCX_TLS", "UCX_MODULE_DIR", "UCX_PLUGIN_PATH")}
         self._name = command[0]
         self._log = log
         self._deadline = deadline
         self._complaint = ""
-        self._child = subprocess.Popen(command, env=inherited | environment, stdin=subprocess.DEVNULL,
+        self._child = subprocess.Popen(command, env=inherited_environment() | environment, stdin=subprocess.DEVNULL,
                                        stdout=subprocess.PIPE if read_output else log,
                                        stderr=subprocess.STDOUT, start_new_session=True)
 
@@ -110,7 +113,7 @@ class Tools:
     def __init__(self, memory: str, timer: str, log: TextIO, time_limit: float | None) -> None:
         self.memory = memory
         self.timer = timer
-        self._log = log
+        self.log = log
         self._deadline = time.monotonic() + (time_limit or float("inf"))
         # Away from CPU 0's interrupts and from each other's hyperthread, where there is room.
         cpus = sorted(os.sched_getaffinity(0))
@@ -118,10 +121,13 @@ class Tools:
         self.rss_mib = 0.0  # the larger side's, in the latest call of time()
         self.carried_bytes: int | None = None  # by skua's wires, likewise
 
-    def start(self, command: list[str], environment: dict[str, str], read_output: bool = True) -> Process:
+    def require_time(self) -> None:
         if time.monotonic() >= self._deadline:
             raise OutOfTime()
-        return Process(command, environment, self._log, self._deadline, read_output)
+
+    def start(self, command: list[str], environment: dict[str, str], read_output: bool = True) -> Process:
+        self.require_time()
+        return Process(command, environment, self.log, self._deadline, read_output)
 
     def output(self, command: list[str], environment: dict[str, str]) -> list[str]:
         with self.start(command, environment) as process:
@@ -174,7 +180,7 @@ class Tools:
                             case = missing.pop(int(row[1]))
                             yield case, csv_figures(case, line)
                         elif carried := CARRIED.search(line):
-                            self.carried_bytes = sum(map(int, carried.groups()))
+                            self.carried_bytes = sum(map(int, re.findall(r"\d+", carried[1])))
                     self.rss_mib = max(client.wait(), server.wait())
         if missing:
             raise client.failure(f"gave no result for {len(missing)} of {len(batch)} cases")

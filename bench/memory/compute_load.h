@@ -9,6 +9,10 @@ class ComputeLoad {
  public:
   virtual ~ComputeLoad() = default;
 
+  // The GPU is idle when pause() returns. Either call does nothing if repeated.
+  virtual void pause() = 0;
+  virtual void resume() = 0;
+
   virtual void restart_clock() = 0;
 
   // Since restart_clock(), as a fraction of the speed on an idle GPU. Throws if a kernel has failed.

@@ -62,16 +62,27 @@ class CudaLoad : public ComputeLoad {
     time_kernels(1);
     rounds_ = 1 + rounds_ * kKernelSeconds / time_kernels(8);
     seconds_alone_ = time_kernels(50);
-    thread_ = std::thread(&CudaLoad::keep_busy, this);
+    CudaLoad::resume();
   }
 
   ~CudaLoad() override {
-    stop_ = true;
-    thread_.join();
-    DRIVER(cuStreamSynchronize)(stream_);
+    CudaLoad::pause();
     for (CUevent event : events_) DRIVER(cuEventDestroy)(event);
     DRIVER(cuStreamDestroy)(stream_);
     DRIVER(cuModuleUnload)(module_);
+  }
+
+  void pause() override {
+    stop_ = true;
+    if (thread_.joinable()) thread_.join();
+    DRIVER(cuStreamSynchronize)(stream_);
+  }
+
+  void resume() override {
+    if (thread_.joinable()) return;
+    stop_ = false;
+    for (CUevent event : events_) launch(event);
+    thread_ = std::thread(&CudaLoad::keep_busy, this);
   }
 
   void restart_clock() override {
@@ -105,7 +116,6 @@ class CudaLoad : public ComputeLoad {
     sched_setaffinity(0, sizeof every_cpu, &every_cpu);
     try {
       select_device(Memory::cuda, device_);
-      for (CUevent event : events_) launch(event);
       for (std::size_t oldest = 0; !stop_; oldest = (oldest + 1) % events_.size()) {
         CALL(cuEventSynchronize, events_[oldest]);
         ++finished_;

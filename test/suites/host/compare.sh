@@ -49,3 +49,62 @@ damaged() {
     "$top/bench/compare" --render -o "$scratch/damaged"
 }
 check_fails "a damaged result is named" 'line 1: not a result' damaged
+
+grid() { "$top/bench/compare" --rounds 1 --seconds 0.001 --ranks 2 --patience 30 "$@"; }
+export OMPI_MCA_mpi_yield_when_idle=1
+
+grid_on_the_host() {
+    grid -o "$scratch/grid" --memories host --sizes 64K --sides stock,loaded
+    jq -e '[.cells[] | select(.against_best_stock.loaded > 0) | .work] ==
+           ["latency", "bandwidth", "halo", "kv-read", "kv-write"]' "$scratch/grid/grid.json"
+}
+limit=120 check_output "the grid: each work on the host, and start-up" '^Start-up, loaded [0-9.]+ ms [+-]' grid_on_the_host
+
+grid_on_a_gpu() {
+    with_build --sim cuda "$top/bench/compare" -o "$scratch/grid-gpu" --rounds 1 --seconds 0.001 --patience 30 \
+        --ranks 2 --gpu sliced --load idle --memories cuda,async,managed,vmm,vmm-fd --works halo,kv-read \
+        --sizes 8K --sides run --side staged=UCX_SKUA_ROUTES=staged
+    jq -e '(.cells | length) == 10 and all(.cells[]; .sides.run and (.work == "halo" or .sides.staged.bytes.staged > 0))' \
+        "$scratch/grid-gpu/grid.json"
+}
+limit=120 check "the grid: each kind of GPU memory, with the bytes by route" grid_on_a_gpu
+
+tampered_grid() { # HOW
+    grid -o "$scratch/$1" --memories host --works kv-write --sizes 4K --sides stock --patience 3 \
+        --side "tampered=SKUA_TAMPER=$1 LD_PRELOAD=$build/.libs/libskuatamper.so"
+}
+check_fails "the grid notices a missing last byte" 'FAILED tampered: .*wrong bytes: from byte 4088' tampered_grid short
+check_fails "the grid notices stale data" 'FAILED tampered: .*wrong bytes' tampered_grid drop
+check_fails "a side that dies leaves the others' figures" '^host kv-write 1024x4K: [0-9.]+~? - GB/s' tampered_grid die
+check_fails "a side that hangs is ended" 'FAILED tampered: .*no answer in 3' tampered_grid hang
+
+made_up_grid() { # FILE, with a line for each sample: GPU WORK SIZE SIDE FIGURE
+    echo '{"part":"machine","text":"a made-up machine","command":"x","memory":"cuda","timer":"x","configs":[]}' >"$1"
+    jq -nc '{part: "sides", sides: ({stock: "stock", tuned: "stock", run: "skua"} | to_entries |
+             map({name: .key, kind: .value, environment: {}, launcher: []}))}' >>"$1"
+    jq -Rc 'split(" ") | {part: "grid", gpu: .[0], load: "idle", ranks: 2, memory: "cuda", work: .[1], count: 64,
+            size: (.[2] | tonumber), config: .[3], bytes: {ipc: 1},
+            (if .[1] == "latency" then "latency_us" else "gb_s" end): (.[4] | tonumber)}' >>"$1"
+}
+
+grid_arithmetic() {
+    printf '%s\n' 'mps latency 8 '{'stock 30','tuned 20','run 9','run 10','run 50'} \
+        'mps bandwidth 65536 '{'stock 10','tuned 5','run 1'} 'mps latency 64 '{'stock 9','run 10'} \
+        'sliced latency 8 '{'stock 10','run 20'} | made_up_grid "$scratch/first"
+    printf '%s\n' 'mps bandwidth 65536 '{'stock 20','run 300'} | made_up_grid "$scratch/second"
+    "$top/bench/compare" --merge "$scratch/first" "$scratch/second" -o "$scratch/merged" | tee "$scratch/summary"
+    grep -x 'Geometric mean, GPU under MPS (target 3x): 3.00x of 3' "$scratch/summary"
+    [[ $(sed -n '/worst first/,$s/:.*//p' "$scratch/summary" | paste -sd '|') == \
+        '2 of 4 cells are below 0.95x, worst first|cuda latency 8, 2 ranks, sliced, idle|cuda latency 64, 2 ranks, mps, idle' ]]
+    grep -F '| us | 30.0 | 20.0 | 10.0 ±205% | 2.00x ipc | 1.3x: met |' "$scratch/merged/report.md"
+    grep -F '| GB/s | 20.0 | - | 300 | 15.0x ipc | 6x: met |' "$scratch/merged/report.md"
+}
+check "the grid: merged runs, the best stock, the mean and the losses" grid_arithmetic
+
+long_summary() {
+    printf '%s\n' 'mps latency '{1..400}'0 '{'stock 1','run 2'} | made_up_grid "$scratch/long"
+    "$top/bench/compare" --merge "$scratch/long" -o "$scratch/many" | tee "$scratch/summary"
+    (($(wc -c <"$scratch/summary") <= 10000))
+    [[ -s $scratch/many/plots/cuda-latency-2-mps.svg ]]
+}
+check_output "the grid: a summary stays short, and says what it left out" '^and [0-9]+ more' long_summary

@@ -1,0 +1,236 @@
+// A rank waits for a line from bench/compare, takes that sample with the others, and answers in one line:
+//   WORK MEMORY SIZE COUNT BUSY SECONDS BUFFER_BYTES  ->  ok SECONDS_A_STEP COUNT STEPS KERNEL_SPEED
+//   COUNTER...
+#include <dlfcn.h>
+#include <sched.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cstdio>
+#include <map>
+#include <optional>
+#include <sstream>
+#include <system_error>
+
+#include "grid/work.h"
+#include "memory/compute_load.h"
+
+namespace skua::bench {
+namespace {
+
+using Counters = std::array<std::uint64_t, 10>;
+
+// Null if the process has not loaded the library.
+void* loaded_symbol(const char* library, const char* name) {
+  void* handle = dlopen(library, RTLD_LAZY | RTLD_NOLOAD);
+  return handle != nullptr ? dlsym(handle, name) : nullptr;
+}
+
+// Two CPUs for each rank, as a core with its hyperthreads, and away from CPU 0 where there is room.
+void bind_to_cpus(int rank, int ranks) {
+  cpu_set_t set;
+  std::vector<int> cpus;
+  if (sched_getaffinity(0, sizeof set, &set) != 0 || CPU_COUNT(&set) < 2 * ranks) return;
+  for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu) {
+    if (CPU_ISSET(cpu, &set)) cpus.push_back(cpu);
+  }
+  const int first = 2 * rank + (CPU_COUNT(&set) >= 2 * ranks + 2 ? 2 : 0);
+  CPU_ZERO(&set);
+  CPU_SET(cpus[first], &set);
+  CPU_SET(cpus[first + 1], &set);
+  sched_setaffinity(0, sizeof set, &set);
+}
+
+class Channel {
+ public:
+  explicit Channel(const std::string& path) : socket_(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0)) {
+    sockaddr_un address{AF_UNIX, {}};
+    path.copy(address.sun_path, sizeof address.sun_path - 1);
+    if (connect(socket_, reinterpret_cast<sockaddr*>(&address), sizeof address) != 0)
+      throw std::system_error(errno, std::generic_category(), path);
+  }
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel() { close(socket_); }
+
+  void write(const std::string& line) const { send(socket_, line.data(), line.size(), MSG_NOSIGNAL); }
+
+  // Empty at the end.
+  std::string read() const {
+    std::array<char, 256> line{};
+    const ssize_t length = TEMP_FAILURE_RETRY(recv(socket_, line.data(), line.size(), 0));
+    return {line.data(), static_cast<std::size_t>(std::max<ssize_t>(length, 0))};
+  }
+
+ private:
+  int socket_;
+};
+
+struct Request {
+  explicit Request(const std::string& line) {
+    std::istringstream words(line);
+    std::string work;
+    std::string kind;
+    words >> work >> kind >> size >> count >> busy >> seconds >> buffer_bytes;
+    const std::optional<Memory> named = memory_named(kind);
+    if (!words || !named) throw std::invalid_argument("no request: " + line);
+    pattern = pattern_named(work);
+    memory = *named;
+  }
+
+  Pattern pattern{};
+  Memory memory{};
+  std::size_t size = 0;
+  std::size_t count = 0;
+  bool busy = false;
+  double seconds = 0;
+  std::size_t buffer_bytes = 0;
+};
+
+class Sampler {
+ public:
+  Sampler(Work& work, Team& team, Kernel* kernel) : work_(work), team_(team), kernel_(kernel) {}
+
+  std::string sample(const std::string& line) {
+    const Request request(line);
+    provide_payload(request);
+    if (request.busy && team_.rank() == 0) {
+      if (!load_) load_ = start_compute_load(0);
+      load_->resume();
+    }
+    auto known = paces_.find(line);
+    if (known == paces_.end()) known = paces_.emplace(line, calibrate(request)).first;
+    Pace& pace = known->second;
+    Step step(request.pattern, request.size, pace.count, team_);
+    const std::size_t steps = std::max<std::size_t>(1, request.seconds / pace.seconds);
+    if (steps >= 4) time(step, steps / 4);
+
+    const bool loading = request.busy && load_;
+    if (loading) load_->restart_clock();
+    const Counters before = counters();
+    pace.seconds = time(step, steps, (1 + samples_++ % Payload::kShifts) * Payload::kShiftUnit);
+    const Counters after = counters();
+    std::ostringstream answer;
+    answer << "ok " << pace.seconds << ' ' << pace.count << ' ' << steps << ' '
+           << (loading ? load_->relative_speed() : 0);
+    for (std::size_t i = 0; i < after.size(); ++i) answer << ' ' << after[i] - before[i];
+    if (loading) load_->pause();
+    work_.check(step, *payload_);
+    team_.barrier();
+    return answer.str();
+  }
+
+  void release_payload() {
+    if (payload_) work_.detach();
+    team_.barrier();
+    payload_.reset();
+  }
+
+ private:
+  struct Pace {
+    std::size_t count;
+    double seconds;
+  };
+
+  Counters counters() const {
+    Counters values{};
+    if (read_counters_ != nullptr) read_counters_(values.data(), values.size());
+    return values;
+  }
+
+  void provide_payload(const Request& request) {
+    if (payload_ && payload_->source.memory() == request.memory &&
+        payload_->destination.size() == request.buffer_bytes) {
+      return;
+    }
+    release_payload();
+    payload_ = std::make_unique<Payload>(request.memory, request.buffer_bytes,
+                                         is_host(request.memory) ? nullptr : kernel_);
+    work_.attach(*payload_, team_);
+  }
+
+  // Seconds a step, on the slowest rank. Only the last step has the shift.
+  double time(Step& step, std::size_t steps, std::size_t last_shift = 0) {
+    team_.barrier();
+    const auto start = std::chrono::steady_clock::now();
+    for (std::size_t i = 1; i <= steps; ++i) {
+      step.shift = i == steps ? last_shift : 0;
+      work_.run(step, *payload_);
+    }
+    return team_.max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()) / steps;
+  }
+
+  // Warms up too. A window or a request is cut short where a part of it outlasts two samples: at that
+  // speed each message costs the same, however many there are.
+  Pace calibrate(const Request& request) {
+    Pace pace{request.pattern == Pattern::halo ? request.count : 1, 0};
+    for (;;) {
+      Step step(request.pattern, request.size, pace.count, team_);
+      const bool whole = pace.count == request.count;
+      pace.seconds = time(step, 1);
+      // The first use of anything may be slow, and a stall must not pass for the pace.
+      for (int again = 0; again < 2 && !whole && pace.seconds > 2 * request.seconds; ++again)
+        pace.seconds = time(step, 1);
+      for (std::size_t steps = 2; whole && steps * pace.seconds < request.seconds; steps *= 4)
+        pace.seconds = time(step, steps);
+      if (whole || pace.seconds > 2 * request.seconds) return pace;
+      pace.count = std::min(request.count, pace.count * (pace.seconds < request.seconds / 8 ? 8 : 2));
+    }
+  }
+
+  Work& work_;
+  Team& team_;
+  Kernel* kernel_;
+  void (*read_counters_)(std::uint64_t*, std::size_t) = reinterpret_cast<decltype(read_counters_)>(
+      loaded_symbol("libskuacore.so.0", "skua_core_read_counters"));
+  std::unique_ptr<Payload> payload_;
+  std::unique_ptr<ComputeLoad> load_;
+  std::map<std::string, Pace> paces_;
+  std::size_t samples_ = 0;
+};
+
+std::string greeting(const Work& work) {
+  const auto ucx =
+      reinterpret_cast<const char* (*)()>(loaded_symbol("libucp.so.0", "ucp_get_version_string"));
+  const bool with_skua = loaded_symbol("libskuacore.so.0", "skua_core_read_counters") != nullptr;
+  return std::string(with_skua ? "ok skua " : "ok stock ") + (ucx != nullptr ? ucx() : "none") + ' ' +
+         work.version();
+}
+
+}  // namespace
+
+int serve(const Placement& placement, const std::function<std::unique_ptr<Work>()>& start) {
+  // These outlive a failure: taking them apart could wait for the other ranks.
+  std::optional<Channel> channel;
+  std::unique_ptr<Kernel> kernel;
+  std::unique_ptr<Work> work;
+  std::optional<Team> team;
+  std::optional<Sampler> sampler;
+  try {
+    channel.emplace(placement.folder + "/socket");
+    bind_to_cpus(placement.rank, placement.ranks);
+    if (placement.gpu != "none") select_device(placement.gpu == "rocm" ? Memory::rocm : Memory::cuda, 0);
+    work = start();
+    if (placement.gpu == "cuda-kernels") kernel = load_kernel();
+    team.emplace(placement.folder + "/team", placement.rank, placement.ranks, [&] { work->progress(); });
+    work->connect(*team, kernel.get());
+    team->barrier();
+    sampler.emplace(*work, *team, kernel.get());
+    channel->write(greeting(*work));
+    for (std::string line = channel->read(); !line.empty(); line = channel->read())
+      channel->write(sampler->sample(line));
+    sampler->release_payload();
+    work->disconnect();
+    return 0;
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "rank %d: %s\n", placement.rank, error.what());
+    if (channel) channel->write(error.what());
+    _exit(1);
+  }
+}
+
+}  // namespace skua::bench
