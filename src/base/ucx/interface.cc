@@ -43,6 +43,8 @@ ucs_status_t estimate(uct_iface_h interface, abi::Performance* answer) {
   if (has(Performance::kRemoteDevice)) question.remote_device = answer->remote_sys_device;
   Costs costs{attributes.overhead, 0, attributes.overhead, attributes.latency.c, attributes.bandwidth};
   guarded([&] { self(interface).estimate(question, costs); });
+  // UCP sifts lanes without naming an operation. A later error would end the protocol for all lanes.
+  if (costs.refused && !has(Performance::kOperation)) return UCS_ERR_UNSUPPORTED;
 
   if (has(Performance::kPreOverhead)) answer->send_pre_overhead = costs.send_overhead;
   if (has(Performance::kPostOverhead)) answer->send_post_overhead = costs.completion_overhead;

@@ -44,6 +44,10 @@ struct Costs {
   double receive_overhead;
   double latency;
   uct_ppn_bandwidth_t bandwidth;
+  bool refused = false;
+
+  // Keeps a protocol off the lane. A UCX that does not ask for refusals sees a very slow lane.
+  static constexpr Costs refusal() { return {1, 0, 0, 1, {1e3, 0}, true}; }
 };
 
 // The data path is not virtual: see endpoint_operations.h.

@@ -23,6 +23,10 @@ constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3e-6, {0, 28e9}};
 constexpr ucx::Costs kHostCosts{0.1e-6, 0, 0, 0, {0, 8e9}};
 constexpr double kWithinGpuBandwidth = 320e9;
 
+// UCP calls a fragment local and the user's buffer remote. Host messages must not go through GPU fragments,
+// which look quicker to it than cma or TCP.
+constexpr double kThroughGpuFragmentBandwidth = 1e6;
+
 // UCP ranks copy transports by latency and bandwidth alone. These lose to UCX's own on both.
 constexpr double kModestLatency = 20e-6;
 constexpr double kModestBandwidth = 4e9;
@@ -104,6 +108,8 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   if (on_gpu(question.local_type) && question.local_type == question.remote_type) {
     costs.bandwidth.shared = kWithinGpuBandwidth;
   }
+  if (on_gpu(question.local_type) && question.remote_type == UCS_MEMORY_TYPE_HOST)
+    costs.bandwidth.shared = kThroughGpuFragmentBandwidth;
 }
 
 void Interface::write_address(uct_iface_addr_t* address) const { std::memcpy(address, &id_, sizeof id_); }

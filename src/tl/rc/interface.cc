@@ -14,9 +14,8 @@ constexpr std::size_t kMaxTransfer = std::size_t{1} << 30;
 constexpr std::size_t kLeastPool = std::size_t{64} << 10;
 constexpr std::size_t kPciPayload = 512;
 
-// UCP gives the message lane to the lowest latency, and this is worse than TCP's. Its choice of protocols
-// rests on estimate().
-constexpr double kLatencyStandingBack = 500e-6;
+// UCP stripes over the lanes that have a quarter of the best bandwidth, such as stock's on the same port.
+constexpr double kOverStockVerbs = 4.5;
 
 // In seconds. No NIC was at hand to measure the first four: they are of the order that UCX uses for verbs.
 constexpr double kPostCost = 75e-9;
@@ -62,6 +61,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
       port_(port),
       ip_routes_(port.network_interface()),
       stands_back_(stands_back),
+      offer_(domain().role(), arguments.parameters),
       max_transfer_(std::min(kMaxTransfer, port.max_message())) {}
 
 Interface::~Interface() {
@@ -127,7 +127,8 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
   attributes.iface_addr_len = InterfaceAddress::kSize;
   attributes.overhead = kPostCost;
   attributes.bandwidth = {0, port_.bandwidth()};
-  attributes.latency = {stands_back_ ? kLatencyStandingBack : port_.latency(), 0};
+  attributes.latency = {port_.latency(), 0};
+  offer_.narrow(attributes);  // last: it takes flags away
 }
 
 void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const {
@@ -138,6 +139,7 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   costs.latency = port_.latency() + (buffered || zero_copy ? kFetchLatency : 0);
   if (buffered) costs.send_overhead += kCopyCost;
   if (zero_copy) costs.completion_overhead = kCompletionCost;
+  if (zero_copy && stands_back_) costs.bandwidth.shared *= kOverStockVerbs;
   // The buffer may have no direct route.
   if (kind == Kind::am_zcopy && question.local_type != UCS_MEMORY_TYPE_HOST &&
       question.local_type != UCS_MEMORY_TYPE_UNKNOWN) {

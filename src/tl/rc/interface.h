@@ -89,6 +89,7 @@ class Interface final : public wire::Interface {
   const Port port_;
   mutable IpRoutes ip_routes_;
   const bool stands_back_;
+  const wire::Offer offer_;
   const std::size_t max_transfer_;
   std::optional<PinnedMemory> pool_memory_;
   std::optional<transfer::Pool> pool_;

@@ -12,9 +12,8 @@ constexpr const char* kName = "skua_rc";
 
 class Domain final : public wire::Domain {
  public:
-  Domain(const Settings& settings, const Options& options, std::unique_ptr<Device> device)
-      : wire::Domain(settings, wire::is_chosen(kName), std::move(device),
-                     {.entries = options.cache_entries}) {}
+  Domain(const Settings& settings, wire::Role role, const Options& options, std::unique_ptr<Device> device)
+      : wire::Domain(settings, role, std::move(device), {.entries = options.cache_entries}) {}
 
   void describe(ucx::abi::DomainAttributes& attributes) const override {
     wire::Domain::describe(attributes);
@@ -60,11 +59,12 @@ Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const 
   for (std::size_t i = 0; i < devices.size(); ++i) {
     if (name != domain_name(i)) continue;
     auto device = Device::open(devices[i], options);
-    if (!device && wire::is_chosen(kName) && log::first_time(device.error().message)) {
+    if (!device && wire::is_named(kName) && log::first_time(device.error().message)) {
       log::warn("skua_rc {}", device.error().message);
     }
     SKUA_TRY(device);
-    return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(settings, options, std::move(*device)));
+    return std::unique_ptr<ucx::Domain>(
+        std::make_unique<Domain>(settings, wire::role_of(name), options, std::move(*device)));
   }
   return fail(UCS_ERR_NO_DEVICE, "no verbs device is there for {}", name);
 }
@@ -79,4 +79,4 @@ const ucx::Plugin kPlugin{.name = kName,
 }  // namespace
 }  // namespace skua::rc
 
-extern "C" ucs_status_t ucs_module_global_init() { return skua::ucx::load(skua::rc::kPlugin); }
+extern "C" ucs_status_t ucs_module_global_init() { return skua::wire::load(skua::rc::kPlugin); }

@@ -51,7 +51,8 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
     : wire::Interface(
           arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
           {.open = [this] { return Result<transfer::Pool*>(&segment_->pool()); }, .shared = true}),
-      name_(random_bits()),
+      offer_(domain().role(), arguments.parameters),
+      name_(wire::name_with_role(random_bits(), offer_.role())),
       neighbourhood_(neighbourhood()),
       spare_(any_descriptor()) {}
 
@@ -77,11 +78,11 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
   cap.am.opt_zcopy_align = cap.put.opt_zcopy_align = cap.get.opt_zcopy_align = 1;
   cap.am.align_mtu = cap.put.align_mtu = cap.get.align_mtu = 1;
   attributes.device_addr_len = attributes.iface_addr_len = kAddressSize;
-  advertise_costs(domain().carries_host(), attributes);
+  advertise_costs(offer_, registry().settings(), attributes);  // last: it takes flags away
 }
 
 void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const {
-  costs = costs_of(question);
+  costs = costs_of(offer_, registry().settings(), question);
 }
 
 void Interface::write_device_address(uct_device_addr_t* address) const {
@@ -96,8 +97,10 @@ Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
   const auto theirs = read_address(peer.device, peer.device_length);
   SKUA_TRY(theirs);
   if (*theirs != neighbourhood_) return fail(UCS_ERR_UNREACHABLE, "another host, network namespace or user");
-  if (peer.interface != nullptr) SKUA_TRY(read_address(peer.interface, peer.interface_length));
-  return {};
+  if (peer.interface == nullptr) return {};
+  const auto worker = read_address(peer.interface, peer.interface_length);
+  SKUA_TRY(worker);
+  return wire::check_roles(name_, *worker);
 }
 
 Result<std::uint64_t> Interface::worker_at(const ucx::PeerAddress& peer) const {

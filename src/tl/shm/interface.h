@@ -48,6 +48,7 @@ class Interface final : public wire::Interface {
   void stop_polling_quiet_rings();
   void tend_connections();
 
+  const wire::Offer offer_;
   const std::uint64_t name_;
   const std::uint64_t neighbourhood_;
   Socket listener_;

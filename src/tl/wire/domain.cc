@@ -1,9 +1,5 @@
 #include "tl/wire/domain.h"
 
-#include <ucs/config/parser.h>
-
-#include <string>
-
 namespace skua::wire {
 namespace {
 
@@ -13,32 +9,23 @@ constexpr std::uint64_t kGpuTypes = UCS_BIT(UCS_MEMORY_TYPE_CUDA) | UCS_BIT(UCS_
 
 }  // namespace
 
-bool is_chosen(std::string_view transport) {
-  // Through UCX's parser, which reads its configuration files too.
-  static ucs_config_field_t table[] = {{"TLS", "all", "", 0, UCS_CONFIG_TYPE_STRING}, {}};
-  ucs_config_global_list_entry_t entry{};
-  entry.name = "skua";
-  entry.table = table;
-  entry.size = sizeof(char*);
-  char* value = nullptr;
-  if (ucs_config_parser_fill_opts(&value, &entry, UCS_DEFAULT_ENV_PREFIX, 0) != UCS_OK) return false;
-  const std::string list = fmt::format(",{},", value);
-  ucs_config_parser_release_opts(&value, table);
-  const auto has = [&](const char* before) {
-    return list.find(fmt::format("{}{},", before, transport)) != list.npos;
-  };
-  return !list.starts_with(",^") && (has(",") || has(",\\"));
-}
-
-Domain::Domain(const Settings& settings, bool carries_host, std::unique_ptr<md::Nic> nic,
-               md::CacheLimits limits)
-    : carries_host_(carries_host), nic_(std::move(nic)), registry_(settings, nic_.get(), limits) {}
+Domain::Domain(const Settings& settings, Role role, std::unique_ptr<md::Nic> nic, md::CacheLimits limits)
+    : role_(role), nic_(std::move(nic)), registry_(settings, nic_.get(), limits) {}
 
 void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
-  attributes.flags = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY |
-                     UCT_MD_FLAG_INVALIDATE | ucx::abi::kDomainInvalidatesRma |
-                     ucx::abi::kDomainInvalidatesAtomics;
-  attributes.reg_mem_types = kGpuTypes | (carries_host_ ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
+  attributes.flags = UCT_MD_FLAG_REG | UCT_MD_FLAG_NEED_MEMH | UCT_MD_FLAG_NEED_RKEY;
+  // Without these UCP gives the mixed domain a lane only where it gives cma one.
+  if (role_ != Role::mixed) {
+    attributes.flags |=
+        UCT_MD_FLAG_INVALIDATE | ucx::abi::kDomainInvalidatesRma | ucx::abi::kDomainInvalidatesAtomics;
+  }
+  // UCP takes lanes for atomics only from domains that register or allocate host memory. It chooses lanes by
+  // the first description, and asks again before it allocates.
+  if (role_ == Role::gpu && !described_.exchange(true)) {
+    attributes.flags |= UCT_MD_FLAG_ALLOC;
+    attributes.alloc_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
+  }
+  attributes.reg_mem_types = kGpuTypes | (role_ != Role::gpu ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
   attributes.cache_mem_types = attributes.reg_mem_types;
   attributes.access_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   attributes.rkey_packed_size = md::RemoteKey::kPackedSize;

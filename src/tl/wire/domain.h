@@ -1,21 +1,20 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 
 #include "base/ucx/domain.h"
 #include "base/ucx/plugin.h"
 #include "md/registry/registry.h"
+#include "tl/wire/role.h"
 
 namespace skua::wire {
-
-// Whether UCX_TLS names `transport`. A wire that is merely loaded takes GPU traffic only.
-bool is_chosen(std::string_view transport);
 
 // What the domains of all wires do alike: registration and keys.
 class Domain : public ucx::Domain {
  public:
   // `nic` is null for a wire that stages everything.
-  Domain(const Settings& settings, bool carries_host, std::unique_ptr<md::Nic> nic = nullptr,
+  Domain(const Settings& settings, Role role, std::unique_ptr<md::Nic> nic = nullptr,
          md::CacheLimits limits = {});
 
   void describe(ucx::abi::DomainAttributes& attributes) const override;
@@ -26,14 +25,16 @@ class Domain : public ucx::Domain {
   md::Registry& registry() { return registry_; }
   const md::Registry& registry() const { return registry_; }
   md::Nic* nic() const { return nic_.get(); }
-  bool carries_host() const { return carries_host_; }
+  Role role() const { return role_; }
+  bool carries_host() const { return role_ == Role::all; }
 
   // For a Plugin. A uct_rkey_t is a md::RemoteKey's bits.
   static Result<uct_rkey_t> unpack_key(const void* packed);
   static int compare_keys(uct_rkey_t left, uct_rkey_t right);
 
  private:
-  bool carries_host_;
+  Role role_;
+  mutable std::atomic<bool> described_ = false;
   std::unique_ptr<md::Nic> nic_;
   md::Registry registry_;
 };

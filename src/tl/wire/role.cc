@@ -1,0 +1,171 @@
+#include "tl/wire/role.h"
+
+#include <ucs/config/parser.h>
+
+#include <algorithm>
+#include <array>
+#include <span>
+
+#include "tl/wire/marker.h"
+
+namespace skua::wire {
+namespace {
+
+constexpr std::uint64_t kRoleBits = 3;
+
+// Worse than TCP's, so that the wire carries messages only where nothing else reaches the peer.
+constexpr double kLastResortLatency = 500e-6;
+
+// Better than xpmem's and any NIC's, and worse than that of the transport "self".
+constexpr double kOutbiddingLatency = 40e-9;
+
+// UCP drops each lane for host memory that has less than a quarter of the best one's bandwidth. With about
+// that of cma, the mixed lane drops none that cma would leave, and stays beside a NIC of 400 Gb/s.
+constexpr double kMixedBandwidth = 13e9;
+
+// Without these flags UCP picks a lane neither for messages, nor for keepalives, nor for short puts. AM_SHORT
+// stays: UCP watches the events only of an interface that has some kind of message.
+constexpr std::uint64_t kHostServices =
+    UCT_IFACE_FLAG_AM_BCOPY | UCT_IFACE_FLAG_AM_ZCOPY | UCT_IFACE_FLAG_EP_CHECK | UCT_IFACE_FLAG_PUT_SHORT;
+
+// UCP's own settings, as the environment and the configuration files give them.
+class UcpSettings {
+ public:
+  UcpSettings() {
+    ucs_config_global_list_entry_t entry{};
+    entry.name = "skua";
+    entry.table = table();
+    entry.size = sizeof values_;
+    valid_ = ucs_config_parser_fill_opts(&values_, &entry, UCS_DEFAULT_ENV_PREFIX, 0) == UCS_OK;
+  }
+  UcpSettings(const UcpSettings&) = delete;
+  UcpSettings& operator=(const UcpSettings&) = delete;
+  ~UcpSettings() {
+    if (valid_) ucs_config_parser_release_opts(&values_, table());
+  }
+
+  bool weighs_protocols() const { return valid_ && values_.protocols != 0; }
+
+  bool lists(ucs_config_allow_list_mode_t mode, std::string_view transport) const {
+    if (!valid_ || values_.transports.mode != mode) return false;
+    const std::span names(values_.transports.array.names, values_.transports.array.count);
+    return std::ranges::any_of(names,
+                               [&](const char* name) { return transport == name + int{*name == '\\'}; });
+  }
+
+ private:
+  struct Values {
+    ucs_config_allow_list_t transports;
+    int protocols;
+  };
+
+  static ucs_config_field_t* table() {
+    static ucs_config_field_t fields[] = {
+        {"TLS", "all", "", offsetof(Values, transports), UCS_CONFIG_TYPE_ALLOW_LIST},
+        {"PROTO_ENABLE", "y", "", offsetof(Values, protocols), UCS_CONFIG_TYPE_BOOL},
+        {}};
+    return fields;
+  }
+
+  Values values_{};
+  bool valid_ = false;
+};
+
+// Whether one of UCX's own components has found something to drive here.
+bool stock_has(std::string_view name) {
+  uct_component_h* components = nullptr;
+  unsigned count = 0;
+  if (uct_query_components(&components, &count) != UCS_OK) return false;
+  const bool found = std::any_of(components, components + count, [&](uct_component_h component) {
+    uct_component_attr_t attributes{};
+    attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_NAME;
+    if (uct_component_query(component, &attributes) != UCS_OK || name != attributes.name) return false;
+    attributes.field_mask = UCT_COMPONENT_ATTR_FIELD_MD_RESOURCE_COUNT;
+    return uct_component_query(component, &attributes) == UCS_OK && attributes.md_resource_count != 0;
+  });
+  uct_release_component_list(components);
+  return found;
+}
+
+// Without cma the mixed lane would push slower ones out, and UCP's old protocols would give it host traffic.
+bool host_lanes_have_room() {
+  static const bool has_cma = stock_has("cma");
+  const UcpSettings settings;
+  const auto is_left_out = [&](const char* name) {
+    return settings.lists(UCS_CONFIG_ALLOW_LIST_NEGATE, name);
+  };
+  return has_cma && settings.weighs_protocols() &&
+         std::ranges::none_of(std::array{"cma", "sm", "shm"}, is_left_out);
+}
+
+bool stock_has_atomics_on_registered_memory() {
+  static const bool has = stock_has("ib") || stock_has("xpmem");
+  return has;
+}
+
+}  // namespace
+
+ucs_status_t load(const ucx::Plugin& plugin) noexcept {
+  const ucs_status_t status = ucx::load(kMarker);
+  return status == UCS_OK ? ucx::load(plugin) : status;
+}
+
+Role role_of(const std::string& domain_name) {
+  return follows_open_marker(domain_name) ? Role::gpu : Role::all;
+}
+
+bool is_named(std::string_view transport) {
+  return UcpSettings().lists(UCS_CONFIG_ALLOW_LIST_ALLOW, transport);
+}
+
+Offer::Offer(Role role, const uct_iface_params_t& parameters) : role_(role) {
+  // Only UCP names the features that it wants.
+  if ((parameters.field_mask & UCT_IFACE_PARAM_FIELD_FEATURES) == 0) {
+    role_ = Role::all;
+    return;
+  }
+  // UCP asks for remote flushes where the program has asked for puts, gets or atomics. Other programs are
+  // spared a second key in each rendezvous of host memory.
+  const bool one_sided = (parameters.features & UCT_IFACE_FEATURE_FLUSH_REMOTE) != 0;
+  const bool atomics = (parameters.features & (UCT_IFACE_FEATURE_AMO32 | UCT_IFACE_FEATURE_AMO64)) != 0;
+  joins_host_lanes_ = role == Role::mixed && one_sided && host_lanes_have_room();
+  outbids_stock_atomics_ = role == Role::gpu && atomics && stock_has_atomics_on_registered_memory();
+}
+
+void Offer::narrow(uct_iface_attr_t& attributes) const {
+  if (role_ == Role::all) return;
+  auto& cap = attributes.cap;
+  // A device that has atomics would make UCP give up those of the processor.
+  cap.flags &= ~(UCT_IFACE_FLAG_ATOMIC_DEVICE | UCT_IFACE_FLAG_ATOMIC_CPU);
+  const double latency = attributes.latency.c;  // it keeps the wires in their order
+  attributes.latency = {kLastResortLatency + latency, 0};
+  if (outbids_stock_atomics_) {
+    // UCP adds a second lane for atomics only if it is quicker than the first. Host memory has no key for it.
+    cap.flags &= ~kHostServices;
+    attributes.latency.c = kOutbiddingLatency + latency / 100;
+    attributes.overhead = 0;
+  }
+  if (role_ != Role::mixed) return;
+  cap.flags &= ~(kHostServices | UCT_IFACE_FLAG_PUT_BCOPY | UCT_IFACE_FLAG_GET_BCOPY);
+  cap.atomic32 = cap.atomic64 = {};
+  attributes.bandwidth = {kMixedBandwidth, 0};
+  if (!joins_host_lanes_) cap.flags = cap.event_flags = 0;
+}
+
+bool Offer::serves(const ucx::CostQuestion& question) const {
+  return role_ != Role::mixed || question.local_type == UCS_MEMORY_TYPE_UNKNOWN ||
+         is_gpu(question.local_type) != is_gpu(question.remote_type);
+}
+
+std::uint64_t name_with_role(std::uint64_t random, Role role) {
+  return (random & ~kRoleBits) | static_cast<std::uint64_t>(role);
+}
+
+Result<> check_roles(std::uint64_t own_name, std::uint64_t peer_name) {
+  const auto own = static_cast<Role>(own_name & kRoleBits);
+  const auto peer = static_cast<Role>(peer_name & kRoleBits);
+  if (own == peer || own == Role::all || peer == Role::all) return {};
+  return fail(UCS_ERR_UNREACHABLE, "it carries another kind of traffic");
+}
+
+}  // namespace skua::wire
