@@ -120,7 +120,8 @@ void register_component(const Plugin& plugin) {
   ucs_list_head_init(&component.tl_list);
 
   abi::Transport& transport = component.transport;
-  std::snprintf(transport.name, sizeof transport.name, "%s", plugin.name);
+  std::snprintf(transport.name, sizeof transport.name, "%s",
+                plugin.transport != nullptr ? plugin.transport : plugin.name);
   transport.query_devices = list_devices;
   transport.iface_open = open_interface;
   transport.config = SettingFields::entry(plugin.name, {plugin.settings});

@@ -30,6 +30,9 @@ struct Plugin {
 
   // Runs once, when the UCX has proved to be the right one and before it learns of the plugin.
   void (*prepare)() = nullptr;
+
+  // For a further component of a transport: that transport's name.
+  const char* transport = nullptr;
 };
 
 // The body of a plugin's ucs_module_global_init; calls after the first do nothing. In a UCX of another

@@ -44,16 +44,26 @@ Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const 
 
 constexpr ucx::Plugin kPlugin{
     .name = kName,
-    .domain_names =
-        [] {
-          return std::vector<std::string>{kName, kMixedDomain};
-        },
+    .domain_names = [] { return std::vector<std::string>{kName}; },
     .open_domain = open_domain,
     .unpack_key = wire::Domain::unpack_key,
     .compare_keys = wire::Domain::compare_keys,
 };
 
+// A component of its own, so that a program on UCT finds one domain under the wire's name.
+constexpr ucx::Plugin kMixedPlugin{
+    .name = kMixedDomain,
+    .domain_names = [] { return std::vector<std::string>{kMixedDomain}; },
+    .open_domain = open_domain,
+    .unpack_key = wire::Domain::unpack_key,
+    .compare_keys = wire::Domain::compare_keys,
+    .transport = kName,
+};
+
 }  // namespace
 }  // namespace skua::shm
 
-extern "C" ucs_status_t ucs_module_global_init() { return skua::wire::load(skua::shm::kPlugin); }
+extern "C" ucs_status_t ucs_module_global_init() {
+  const ucs_status_t status = skua::wire::load(skua::shm::kPlugin);
+  return status == UCS_OK ? skua::wire::load(skua::shm::kMixedPlugin) : status;
+}
