@@ -62,15 +62,17 @@ skua_grid_CPPFLAGS = $(BENCH_CPPFLAGS)
 skua_grid_LDADD = libbenchgrid.la -lucp -lucs
 skua_grid_SOURCES = bench/grid/kv.cc bench/grid/limit.cc bench/grid/main.cc
 
-# With no run-time path and no copy relocations, this runs on any Open MPI 4 or 5.
-GRID_MPI ?= $(SKUA_DEPS)/openmpi
-STAGED_TOOLS += $(if $(wildcard $(GRID_MPI)/include/mpi.h),skua_grid_mpi)
-skua_grid_mpi: $(srcdir)/bench/grid/mpi.cc libbenchgrid.la
-	$(AM_V_GEN)$(CXX) $(BENCH_CPPFLAGS) -isystem $(GRID_MPI)/include $(AM_CXXFLAGS) $(CXXFLAGS) -fPIC $< \
-	  $(LDFLAGS) .libs/libbenchgrid.a $(GRID_MPI)/lib/libmpi.so -Wl,--allow-shlib-undefined -ldl -o $@
-CLEANFILES = skua_grid_mpi
+# These have no run-time path and no copy relocations: bench/compare chooses their Open MPI and UCC.
+GRID_PREFIX ?= $(SKUA_DEPS)/openmpi
+GRID_TOOLS = $(patsubst lib%.so,skua_grid_%,$(notdir $(wildcard $(GRID_PREFIX)/lib/libmpi.so $(GRID_PREFIX)/lib/libucc.so)))
+GRID_LINT_CPPFLAGS = -idirafter $(GRID_PREFIX)/include
+STAGED_TOOLS += $(GRID_TOOLS)
+CLEANFILES = $(GRID_TOOLS)
+skua_grid_%: $(srcdir)/bench/grid/%.cc libbenchgrid.la
+	$(AM_V_GEN)$(CXX) $(BENCH_CPPFLAGS) -isystem $(GRID_PREFIX)/include $(AM_CXXFLAGS) $(CXXFLAGS) -fPIC $< \
+	  $(LDFLAGS) .libs/libbenchgrid.a $(GRID_PREFIX)/lib/lib$*.so -Wl,--allow-shlib-undefined -ldl -o $@
 
-EXTRA_DIST += bench/compare bench/grid/mpi.cc $(addprefix bench/comparison/,cases.py cells.py grid.py grid_report.py \
+EXTRA_DIST += bench/compare bench/grid/mpi.cc bench/grid/ucc.cc $(addprefix bench/comparison/,cases.py cells.py grid.py grid_report.py \
 	grid_options.py jobs.py markdown.py parts.py plot.py report.py results.py tools.py)
 dist_man_MANS += docs/man/skua_perftest.1
 

@@ -13,12 +13,13 @@ MEAN_TARGET = 3
 # The grid's names for the kinds of bench/memory.
 MEMORIES = {"host": "host", "cuda": "cuda", "async": "cuda-pool", "managed": "cuda-managed", "vmm": "cuda-vmm",
             "vmm-fd": "cuda-vmm-fd"}
-PROGRAMS = {"latency": "mpi", "bandwidth": "mpi", "halo": "mpi", "kv-read": "kv", "kv-write": "kv"}
+PROGRAMS = {"latency": "mpi", "bandwidth": "mpi", "halo": "mpi", "kv-read": "kv", "kv-write": "kv",
+            "allreduce": "ucc"}
 GPU_MODES = ["mps", "sliced"]
 LOADS = ["idle", "busy"]
 RANKS = [2, 8]
 MPI_SIZES = [8, 4 * KIB, 64 * KIB, MIB, 16 * MIB, 64 * MIB]
-KV_SIZES = [64 * KIB, 2 * MIB]
+SIZES = {"mpi": MPI_SIZES, "kv": [64 * KIB, 2 * MIB], "ucc": [8, 64 * KIB, MIB, 16 * MIB, 64 * MIB]}
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,15 @@ def cells_of(gpus: list[str], loads: list[str], ranks: list[int], memories: list
     for gpu, load, count, memory, work in product(gpus, loads, ranks, memories, works):
         if (PROGRAMS[work] != "mpi" and count != 2) or (memory == "host" and load == "busy"):
             continue
-        usual = KV_SIZES if PROGRAMS[work] == "kv" else MPI_SIZES if count == 2 else MPI_SIZES[:-1]
+        usual = SIZES[PROGRAMS[work]] if count == 2 else MPI_SIZES[:-1]
         for size in sizes or usual:
             yield Cell("-" if memory == "host" else gpu, load, count, memory, work, size)
 
 
 def in_whole_grid(cell: Cell) -> bool:
     """With many ranks, pairs add little to the halo."""
+    if cell.work == "allreduce":
+        return cell.memory in ("host", "cuda", "vmm")
     return cell.ranks == 2 or cell.work == "halo" or cell.memory in ("host", "cuda")
 
 
@@ -108,6 +111,8 @@ def _targets() -> Iterator[tuple[Cell, Target]]:
         (2, "managed", "bandwidth", {16 * MIB: 1.5}),
         (2, "vmm", "bandwidth", {16 * MIB: 1.5}),
         (2, "vmm-fd", "bandwidth", {16 * MIB: 3}),
+        (2, "cuda", "allreduce", dict.fromkeys(SIZES["ucc"], 1)),
+        (2, "vmm", "allreduce", {16 * MIB: 1.3, 64 * MIB: 1.3}),
         (8, "cuda", "halo", {64 * KIB: 2, MIB: 2, 16 * MIB: 1}),
         (8, "async", "halo", {16 * MIB: 1.2}),
     )

@@ -6,12 +6,11 @@ import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
-from pathlib import Path
 from typing import TextIO
 
 from .cases import QUICK_HOOKS
 from .cells import MEMORIES, PARITY, PROGRAMS, Cell, Side
-from .jobs import END_LIMIT_S, Job, gpu_mode, mps_has_served
+from .jobs import END_LIMIT_S, Job, Programs, gpu_mode, mps_has_served
 from .results import Record, Results
 from .tools import Failed, Tools
 
@@ -29,8 +28,7 @@ class Plan:
     seconds: float  # of one sample
     budget: float  # rounds are dropped to stay within it
     patience: float  # for one sample
-    gpu: str  # as the programs take it
-    mpirun: Path | None
+    programs: Programs
     start_up_rounds: int
 
 
@@ -63,7 +61,7 @@ class Group:
     def job(self, side: Side, cell: Cell) -> Job:
         key = self.key(side, cell)
         if key not in self.jobs:
-            self.jobs[key] = Job(side, key[1], cell.ranks, self.plan.gpu, self.plan.mpirun, self.environment, self.log)
+            self.jobs[key] = Job(side, key[1], cell.ranks, self.plan.programs, self.environment, self.log)
         return self.jobs[key]
 
     def sides_of(self, cell: Cell) -> list[Side]:

@@ -1,10 +1,12 @@
 """The options that pick the grid's cells and sides."""
 
 import argparse
+import atexit
 import ctypes
 import os
 import re
 import shutil
+import tempfile
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 from . import cells, grid
 from .cases import KIB, MIB
 from .cells import Cell, Side
-from .jobs import MPS_CONTROL
+from .jobs import MPS_CONTROL, Programs
 
 OPTIONS = ("quick", "sides", "side", "stock_side", "works", "sizes", "memories", "ranks", "gpu", "load", "budget")
 
@@ -76,6 +78,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--budget", type=positive, metavar="S", help="take fewer rounds so as to end in this time (220; quick 40)")
     add("--patience", type=positive, default=6, metavar="S", help="a sample that takes longer has hung (6)")
     add("--mpirun", metavar="PATH", help="Open MPI's (from PATH, or else the one that contrib/deps installs)")
+    add("--ucc", type=Path, metavar="PREFIX", help="(the bundle's, or else the one that contrib/deps installs)")
 
 
 def are_given(arguments: argparse.Namespace) -> bool:
@@ -87,6 +90,16 @@ def gpu_runs_kernels() -> bool:
     with suppress(OSError):
         return hasattr(ctypes.CDLL("libcuda.so.1"), "cuLinkCreate_v2")
     return False
+
+
+def find_ucc(installed: Path) -> Path | None:
+    program = shutil.which("skua_grid_ucc")
+    archive = Path(program).with_name("ucc.tar.xz") if program else None
+    if archive and archive.exists():
+        installed = Path(tempfile.mkdtemp(prefix="skua-ucc-"))
+        atexit.register(shutil.rmtree, installed)
+        shutil.unpack_archive(archive, installed)
+    return installed if program and (installed / "lib" / "ucc").exists() else None
 
 
 def chosen_cells(arguments: argparse.Namespace, works: list[str]) -> list[Cell]:
@@ -115,8 +128,9 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     if not chosen and works != ["start-up"]:
         parser.error("these options leave no cell")
 
-    installed = os.environ.get("SKUA_DEPS", "/nonexistent") + "/openmpi/bin/mpirun"
-    mpirun = shutil.which(arguments.mpirun) if arguments.mpirun else shutil.which("mpirun") or shutil.which(installed)
+    installed = Path(os.environ.get("SKUA_DEPS", "/nonexistent")) / "openmpi"
+    mpirun = shutil.which(arguments.mpirun or shutil.which("mpirun") or f"{installed}/bin/mpirun")
+    ucc = arguments.ucc or (find_ucc(installed) if any(cell.work == "allreduce" for cell in chosen) else None)
     if arguments.mpirun and not mpirun:
         parser.error(f"{arguments.mpirun} is no program")
     on_gpu = any(cell.memory != "host" for cell in chosen)
@@ -125,6 +139,9 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     needs: list[tuple[object, Callable[[Cell], bool], str]] = [
         (mpirun and shutil.which("skua_grid_mpi"), lambda cell: cells.PROGRAMS[cell.work] == "mpi",
          "No MPI cell ran: they take Open MPI's `mpirun`, and `skua_grid_mpi`, which is built after `contrib/deps test`."),
+        (ucc, lambda cell: cell.work == "allreduce", "No all-reduce ran: that takes UCC and `skua_grid_ucc`."),
+        (kernels, lambda cell: cell.work == "allreduce" and cell.memory != "host",
+         "No all-reduce ran on the GPU: this driver runs no kernels."),
         (shutil.which(MPS_CONTROL), lambda cell: cell.gpu == "mps", f"No cell ran under MPS: `{MPS_CONTROL}` is missing."),
         (kernels, lambda cell: cell.load == "busy", "No cell ran on a busy GPU: this driver runs no kernels."),
     ]
@@ -136,6 +153,7 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     return grid.Plan(
         cells=chosen, sides=[side for side in sides if kernels or side.kind != "limit"], rounds=arguments.rounds,
         seconds=arguments.seconds or 0.008, budget=budget, patience=arguments.patience + 10 * (arguments.seconds or 0),
-        gpu="cuda-kernels" if kernels else "cuda" if on_gpu else "none", mpirun=Path(mpirun) if mpirun else None,
+        programs=Programs("cuda-kernels" if kernels else "cuda" if on_gpu else "none",
+                          Path(mpirun) if mpirun else None, ucc),
         start_up_rounds=("start-up" in works) * (arguments.rounds if arguments.quick else 2 * arguments.rounds - 1),
     ), notes

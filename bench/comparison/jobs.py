@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TextIO
 
@@ -25,6 +26,26 @@ MPS_CONTROL = "nvidia-cuda-mps-control"
 # Open MPI takes UCX by itself only beside an RDMA NIC.
 OPEN_MPI = {"OMPI_MCA_pml": "ucx", "OMPI_MCA_pml_ucx_tls": "any", "OMPI_MCA_pml_ucx_devices": "any",
             "OMPI_ALLOW_RUN_AS_ROOT": "1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1"}
+UCC = {"UCC_TLS": "ucp", "UCC_CLS": "basic"}
+
+
+@dataclass(frozen=True)
+class Programs:
+    gpu: str  # as the programs take it
+    mpirun: Path | None
+    ucc: Path | None  # its prefix
+
+    def commands(self, program: str, folder: Path, ranks: int) -> tuple[list[list[str]], dict[str, str]]:
+        def with_libraries(prefix: Path) -> dict[str, str]:
+            return {"LD_LIBRARY_PATH": ":".join(filter(None, [os.environ.get("LD_LIBRARY_PATH"), f"{prefix}/lib"]))}
+
+        if program == "mpi" and self.mpirun:
+            return [[str(self.mpirun), "--oversubscribe", "--bind-to", "none", "-n", str(ranks), "skua_grid_mpi",
+                     str(folder), self.gpu]], OPEN_MPI | with_libraries(self.mpirun.parent.parent)
+        places = [[str(folder), self.gpu, str(rank), str(ranks)] for rank in range(ranks)]
+        if program == "ucc" and self.ucc:
+            return [["skua_grid_ucc", *place] for place in places], UCC | with_libraries(self.ucc)
+        return [["skua_grid", program, *place] for place in places], {}
 
 
 @contextmanager
@@ -56,8 +77,8 @@ def mps_has_served(settings: dict[str, str]) -> bool:
 class Job:
     """The ranks of one program on one side. They start in the background."""
 
-    def __init__(self, side: Side, program: str, ranks: int, gpu: str, mpirun: Path | None,
-                 environment: dict[str, str], log: TextIO) -> None:
+    def __init__(self, side: Side, program: str, ranks: int, programs: Programs, environment: dict[str, str],
+                 log: TextIO) -> None:
         self._side, self._ranks, self._log = side, ranks, log
         self._folder = Path(tempfile.mkdtemp(prefix="skua-"))
         self._listener = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
@@ -66,14 +87,8 @@ class Job:
         self._channels: list[socket.socket] = []
         self._processes: list[int] = []  # the ranks, which mpirun puts in groups of their own
         self.versions = ""
-        environment = environment | side.environment | {"TMPDIR": str(self._folder)}
-        if program == "mpi" and mpirun:
-            libraries = filter(None, [os.environ.get("LD_LIBRARY_PATH"), str(mpirun.parent.parent / "lib")])
-            environment = OPEN_MPI | {"LD_LIBRARY_PATH": ":".join(libraries)} | environment
-            commands = [[str(mpirun), "--oversubscribe", "--bind-to", "none", "-n", str(ranks), "skua_grid_mpi",
-                         str(self._folder), gpu]]
-        else:
-            commands = [["skua_grid", program, str(self._folder), gpu, str(rank), str(ranks)] for rank in range(ranks)]
+        commands, needed = programs.commands(program, self._folder, ranks)
+        environment = needed | environment | side.environment | {"TMPDIR": str(self._folder)}
         self._title = " ".join([*(f"{name}={value}" for name, value in environment.items()), *side.launcher,
                                 *commands[0]])
         with (self._folder / "output").open("w") as output:
@@ -125,6 +140,7 @@ class Job:
         return (self._folder / "output").read_text(errors="replace")
 
     def _failure(self, what: str) -> Failed:
+        time.sleep(0.2)  # for mpirun to pass on the last words
         cause = re.search(r"(?:ERROR|FATAL|error while|Caught|Assertion|^skua_\w+:) .*", self._output(), re.MULTILINE)
         return Failed(f"the job {what}" + (f": {cause[0][:200]}" if cause else ""))
 

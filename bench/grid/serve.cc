@@ -213,7 +213,7 @@ int serve(const Placement& placement, const std::function<std::unique_ptr<Work>(
   try {
     channel.emplace(placement.folder + "/socket");
     bind_to_cpus(placement.rank, placement.ranks);
-    if (placement.gpu != "none") select_device(placement.gpu == "rocm" ? Memory::rocm : Memory::cuda, 0);
+    if (placement.gpu != "none") select_device(Memory::cuda, 0);
     work = start();
     if (placement.gpu == "cuda-kernels") kernel = load_kernel();
     team.emplace(placement.folder + "/team", placement.rank, placement.ranks, [&] { work->progress(); });

@@ -54,7 +54,7 @@ class Work {
   }
 };
 
-// `folder` holds bench/compare's socket, and the ranks' shared file. `gpu` is none, cuda or rocm, or
+// `folder` holds bench/compare's socket, and the ranks' shared file. `gpu` is none or cuda, or
 // cuda-kernels where the GPU can fill and check the buffers.
 struct Placement {
   std::string folder;

@@ -56,7 +56,7 @@ export OMPI_MCA_mpi_yield_when_idle=1
 grid_on_the_host() {
     grid -o "$scratch/grid" --memories host --sizes 64K --sides stock,loaded
     jq -e '[.cells[] | select(.against_best_stock.loaded > 0) | .work] ==
-           ["latency", "bandwidth", "halo", "kv-read", "kv-write"]' "$scratch/grid/grid.json"
+           ["latency", "bandwidth", "halo", "kv-read", "kv-write", "allreduce"]' "$scratch/grid/grid.json"
 }
 limit=120 check_output "the grid: each work on the host, and start-up" '^Start-up, loaded [0-9.]+ ms [+-]' grid_on_the_host
 
