@@ -17,6 +17,7 @@ from .tools import Failed, Tools
 # Where skua_core_read_counters has the bytes of each route.
 ROUTES = {"dmabuf": 0, "peermem": 1, "staged": 2, "host": 3, "ipc": 8, "relay": 9}
 MOST_FAILURES = 3  # of one job; each costs a new start
+GROUP_START_S, START_UP_S = 5, 0.25  # what the budget sets aside
 CLOSE = 0.1  # to PARITY, on either side: such a cell gets three times the rounds
 
 
@@ -120,7 +121,7 @@ class Group:
                 break
             # Every other round runs backwards, so that a drift favours nobody.
             for side in self.sides_of(cell)[:: -1 if number % 2 else 1]:
-                if number and side.kind == "stock" and is_outrun(side, speeds):
+                if number > 1 and side.kind == "stock" and is_outrun(side, speeds):
                     continue
                 if speed := self.sample(side, cell):
                     speeds.setdefault(side, []).append(speed)
@@ -156,6 +157,8 @@ def time_start_up(plan: Plan, tools: Tools, results: Results, environment: dict[
 
 def run(plan: Plan, tools: Tools, results: Results) -> None:
     end, left = time.monotonic() + plan.budget, len(plan.cells)
+    groups = len({(cell.gpu, cell.ranks) for cell in plan.cells if cell.gpu != "-"})
+    reserved = groups * GROUP_START_S + plan.start_up_rounds * len(plan.sides) * START_UP_S
     results.add(part="sides", seconds=plan.seconds, sides=[asdict(side) for side in plan.sides])
     # Host cells run beside the first GPU mode.
     modes = list(dict.fromkeys(cell.gpu for cell in plan.cells if cell.gpu != "-")) or ["sliced"]
@@ -169,16 +172,18 @@ def run(plan: Plan, tools: Tools, results: Results) -> None:
                     try:
                         tools.require_time()
                         group.start()
+                        reserved = max(0, reserved - GROUP_START_S)
                         if mode == "mps" and group.jobs and not mps_has_served(environment):
                             results.add(part="failure", during="grid", config=mode, kind="machine",
                                         text="the ranks did not reach the daemon, and were time-sliced")
                         for cell in group.cells:
                             tools.require_time()
-                            group.measure(cell, time.monotonic() + (end - time.monotonic()) / left)
+                            group.measure(cell, time.monotonic() + (end - reserved - time.monotonic()) / left)
                             left -= 1
                     finally:
                         group.end()
                 if mode == modes[0]:
                     time_start_up(plan, tools, results, environment)
+                    reserved = max(0, reserved - plan.start_up_rounds * len(plan.sides) * START_UP_S)
         except Failed as error:
             results.add(part="failure", during="grid", config=mode, kind="machine", text=str(error))

@@ -75,7 +75,7 @@ def add_to(parser: argparse.ArgumentParser) -> None:
         add(flag, type=among(valid), metavar="LIST", help=f"({','.join(valid)})")
     add("--ranks", type=among([2, 4, 8, 16]), metavar="LIST", help="(2,8)")
     add("--sizes", type=sizes, metavar="LIST", help="(8,4K,64K,1M,16M,64M; for KV blocks 64K,2M)")
-    add("--budget", type=positive, metavar="S", help="take fewer rounds so as to end in this time (220; quick 40)")
+    add("--budget", type=positive, metavar="S", help="take fewer rounds so as to end in this time (220; quick 55)")
     add("--patience", type=positive, default=6, metavar="S", help="a sample that takes longer has hung (6)")
     add("--mpirun", metavar="PATH", help="Open MPI's (from PATH, or else the one that contrib/deps installs)")
     add("--ucc", type=Path, metavar="PREFIX", help="(the bundle's, or else the one that contrib/deps installs)")
@@ -149,7 +149,7 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
         if not available and any(map(is_affected, chosen)):
             chosen = [cell for cell in chosen if not is_affected(cell)]
             notes.append(note)
-    budget = min(arguments.budget or (40 if arguments.quick else 220), 0.9 * (arguments.time_limit or float("inf")))
+    budget = min(arguments.budget or (55 if arguments.quick else 220), 0.9 * (arguments.time_limit or float("inf")))
     return grid.Plan(
         cells=chosen, sides=[side for side in sides if kernels or side.kind != "limit"], rounds=arguments.rounds,
         seconds=arguments.seconds or 0.008, budget=budget, patience=arguments.patience + 10 * (arguments.seconds or 0),

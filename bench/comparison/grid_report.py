@@ -28,8 +28,9 @@ class Row:
         return dict(sum((Counter(sample["bytes"]) for sample in self.samples.get(side, [])), Counter()).most_common())
 
     def route_names(self, side: str) -> str:
-        carried = self.routes(side)
-        return "+".join(route for route, amount in carried.items() if amount * 20 >= sum(carried.values())) or "UCX"
+        """Those that carried more than control messages."""
+        moved = sum(sample["count"] * sample["steps"] for sample in self.samples[side]) * self.cell.size
+        return "+".join(route for route, amount in self.routes(side).items() if amount * 10 >= moved) or "UCX"
 
     def value(self, side: str) -> str:
         if side not in self.figures:
@@ -107,7 +108,7 @@ class GridReport:
         for side in self.ours:
             ratio = times(row.gains.get(side))
             ratio = f"**{ratio}**" if row.gains.get(side, 1) < PARITY else ratio
-            columns.append(ratio + f" {row.route_names(side)}" * (side in row.figures))
+            columns.append(f"{ratio} {row.route_names(side)}" if side in row.figures else ratio)
         return columns
 
     def plots(self, folder: Path) -> list[str]:

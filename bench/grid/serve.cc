@@ -10,11 +10,13 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <cmath>
 #include <cstdio>
 #include <map>
 #include <optional>
 #include <sstream>
 #include <system_error>
+#include <utility>
 
 #include "grid/work.h"
 #include "memory/compute_load.h"
@@ -91,6 +93,34 @@ struct Request {
   std::size_t buffer_bytes = 0;
 };
 
+// How many messages make a step, and how many steps a sample.
+struct Pace {
+  // No first use of a buffer or a connection takes this long, so such a step needs no second look.
+  static constexpr double kVerySlowSeconds = 0.6;
+
+  // Whether an attempt counts as a sample. If not, it was the warm-up, and the next is sized by it.
+  // A window or a request is cut short where a part of it outlasts two samples: at that speed each
+  // message costs the same, however many there are.
+  bool accepts(const Request& request, double seconds, std::size_t taken) {
+    const double step = seconds / taken;
+    const bool was_warm = std::exchange(warm, true) || step > kVerySlowSeconds;
+    if (count < request.count && step < 2 * request.seconds && !settled) {
+      count = std::min(request.count, count * (step < request.seconds / 8 ? 8 : 2));
+      warm = false;
+      return false;
+    }
+    steps = std::clamp<std::size_t>(std::lround(request.seconds / step), 1, 16 * taken);
+    const bool accepted = was_warm && seconds > request.seconds / 2;
+    settled |= accepted;
+    return accepted;
+  }
+
+  std::size_t count;
+  std::size_t steps = 1;
+  bool warm = false;
+  bool settled = false;
+};
+
 class Sampler {
  public:
   Sampler(Work& work, Team& team, Kernel* kernel) : work_(work), team_(team), kernel_(kernel) {}
@@ -98,30 +128,31 @@ class Sampler {
   std::string sample(const std::string& line) {
     const Request request(line);
     provide_payload(request);
-    if (request.busy && team_.rank() == 0) {
-      if (!load_) load_ = start_compute_load(0);
-      load_->resume();
-    }
-    auto known = paces_.find(line);
-    if (known == paces_.end()) known = paces_.emplace(line, calibrate(request)).first;
-    Pace& pace = known->second;
-    Step step(request.pattern, request.size, pace.count, team_);
-    const std::size_t steps = std::max<std::size_t>(1, request.seconds / pace.seconds);
-    if (steps >= 4) time(step, steps / 4);
+    const bool loading = request.busy && team_.rank() == 0;
+    if (loading && !load_) load_ = start_compute_load(0, Kernels::occupying);
+    if (loading) load_->resume();
+    // A halo keeps its six messages. The others start with one, in case that is slow already.
+    Pace& pace =
+        paces_.try_emplace(line, Pace{request.pattern == Pattern::halo ? request.count : 1}).first->second;
+    for (;;) {
+      Step step(request.pattern, request.size, pace.count, team_);
+      const std::size_t steps = pace.steps;
+      if (steps >= 4) time(step, steps / 4, 0);
+      if (loading) load_->restart_clock();
+      const Counters before = counters();
+      const double seconds = time(step, steps, (1 + attempts_++ % Payload::kShifts) * Payload::kShiftUnit);
+      const Counters after = counters();
+      if (!pace.accepts(request, seconds, steps)) continue;
 
-    const bool loading = request.busy && load_;
-    if (loading) load_->restart_clock();
-    const Counters before = counters();
-    pace.seconds = time(step, steps, (1 + samples_++ % Payload::kShifts) * Payload::kShiftUnit);
-    const Counters after = counters();
-    std::ostringstream answer;
-    answer << "ok " << pace.seconds << ' ' << pace.count << ' ' << steps << ' '
-           << (loading ? load_->relative_speed() : 0);
-    for (std::size_t i = 0; i < after.size(); ++i) answer << ' ' << after[i] - before[i];
-    if (loading) load_->pause();
-    work_.check(step, *payload_);
-    team_.barrier();
-    return answer.str();
+      std::ostringstream answer;
+      answer << "ok " << seconds / steps << ' ' << step.messages.size() << ' ' << steps << ' '
+             << (loading ? load_->relative_speed() : 0);
+      for (std::size_t i = 0; i < after.size(); ++i) answer << ' ' << after[i] - before[i];
+      if (loading) load_->pause();
+      work_.check(step, *payload_);
+      team_.barrier();
+      return answer.str();
+    }
   }
 
   void release_payload() {
@@ -131,11 +162,6 @@ class Sampler {
   }
 
  private:
-  struct Pace {
-    std::size_t count;
-    double seconds;
-  };
-
   Counters counters() const {
     Counters values{};
     if (read_counters_ != nullptr) read_counters_(values.data(), values.size());
@@ -153,33 +179,15 @@ class Sampler {
     work_.attach(*payload_, team_);
   }
 
-  // Seconds a step, on the slowest rank. Only the last step has the shift.
-  double time(Step& step, std::size_t steps, std::size_t last_shift = 0) {
+  // On the slowest rank. Only the last step has the shift.
+  double time(Step& step, std::size_t steps, std::size_t last_shift) {
     team_.barrier();
     const auto start = std::chrono::steady_clock::now();
     for (std::size_t i = 1; i <= steps; ++i) {
       step.shift = i == steps ? last_shift : 0;
       work_.run(step, *payload_);
     }
-    return team_.max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count()) / steps;
-  }
-
-  // Warms up too. A window or a request is cut short where a part of it outlasts two samples: at that
-  // speed each message costs the same, however many there are.
-  Pace calibrate(const Request& request) {
-    Pace pace{request.pattern == Pattern::halo ? request.count : 1, 0};
-    for (;;) {
-      Step step(request.pattern, request.size, pace.count, team_);
-      const bool whole = pace.count == request.count;
-      pace.seconds = time(step, 1);
-      // The first use of anything may be slow, and a stall must not pass for the pace.
-      for (int again = 0; again < 2 && !whole && pace.seconds > 2 * request.seconds; ++again)
-        pace.seconds = time(step, 1);
-      for (std::size_t steps = 2; whole && steps * pace.seconds < request.seconds; steps *= 4)
-        pace.seconds = time(step, steps);
-      if (whole || pace.seconds > 2 * request.seconds) return pace;
-      pace.count = std::min(request.count, pace.count * (pace.seconds < request.seconds / 8 ? 8 : 2));
-    }
+    return team_.max(std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
   }
 
   Work& work_;
@@ -190,7 +198,7 @@ class Sampler {
   std::unique_ptr<Payload> payload_;
   std::unique_ptr<ComputeLoad> load_;
   std::map<std::string, Pace> paces_;
-  std::size_t samples_ = 0;
+  std::size_t attempts_ = 0;
 };
 
 std::string greeting(const Work& work) {

@@ -101,7 +101,7 @@ int device_count(Memory memory) noexcept {
 void select_device(Memory memory, int device) { allocator_of(memory).select_device(device); }
 
 #ifndef HAVE_CUDA
-std::unique_ptr<ComputeLoad> start_compute_load(int) {
+std::unique_ptr<ComputeLoad> start_compute_load(int, Kernels) {
   throw std::runtime_error("this program was built without the headers for cuda");
 }
 #endif

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 namespace skua::bench {
@@ -19,7 +20,13 @@ class ComputeLoad {
   virtual double relative_speed() const = 0;
 };
 
+// Each kernel lasts 1 ms.
+enum class Kernels : std::uint8_t {
+  arithmetic,  // a fixed amount of work; its blocks end one by one, which lets other kernels in
+  occupying,   // every block waits for the clock, so no other kernel can start before the end
+};
+
 // The GPU must be idle: this measures the kernels' speed alone.
-std::unique_ptr<ComputeLoad> start_compute_load(int device);
+std::unique_ptr<ComputeLoad> start_compute_load(int device, Kernels kernels = Kernels::arithmetic);
 
 }  // namespace skua::bench

@@ -34,6 +34,19 @@ again:
   setp.eq.f32 p, x, 0f3F000000;
   @p trap;
   ret;
+}
+.visible .entry occupy(.param .u32 nanoseconds) {
+  .reg .pred p;
+  .reg .u32 n;
+  .reg .u64 end, now;
+  ld.param.u32 n, [nanoseconds];
+  mov.u64 now, %globaltimer;
+  mad.wide.u32 end, n, 1, now;
+wait:
+  mov.u64 now, %globaltimer;
+  setp.lt.u64 p, now, end;
+  @p bra wait;
+  ret;
 })";
 constexpr unsigned kThreadsInBlock = 256;
 constexpr double kKernelSeconds = 1e-3;
@@ -44,14 +57,14 @@ double seconds_since(Clock::time_point start) {
 
 class CudaLoad : public ComputeLoad {
  public:
-  explicit CudaLoad(int device) : device_(device) {
+  CudaLoad(int device, Kernels kernels) : device_(device) {
     select_device(Memory::cuda, device);
     CUdevice handle = 0;
     int processors = 0;
     int threads = 0;
     CALL(cuDeviceGet, &handle, device);
     CALL(cuModuleLoadData, &module_, kKernel);
-    CALL(cuModuleGetFunction, &kernel_, module_, "churn");
+    CALL(cuModuleGetFunction, &kernel_, module_, kernels == Kernels::arithmetic ? "churn" : "occupy");
     CALL(cuDeviceGetAttribute, &processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, handle);
     CALL(cuDeviceGetAttribute, &threads, CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR, handle);
     blocks_ = processors * (threads / kThreadsInBlock);
@@ -60,8 +73,9 @@ class CudaLoad : public ComputeLoad {
       CALL(cuEventCreate, &event, CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING);
 
     time_kernels(1);
-    rounds_ = 1 + rounds_ * kKernelSeconds / time_kernels(8);
-    seconds_alone_ = time_kernels(50);
+    const bool timed = kernels == Kernels::occupying;
+    rounds_ = timed ? 1e9 * kKernelSeconds : 1 + rounds_ * kKernelSeconds / time_kernels(8);
+    seconds_alone_ = time_kernels(timed ? 5 : 50);
     CudaLoad::resume();
   }
 
@@ -145,6 +159,8 @@ class CudaLoad : public ComputeLoad {
 
 }  // namespace
 
-std::unique_ptr<ComputeLoad> start_compute_load(int device) { return std::make_unique<CudaLoad>(device); }
+std::unique_ptr<ComputeLoad> start_compute_load(int device, Kernels kernels) {
+  return std::make_unique<CudaLoad>(device, kernels);
+}
 
 }  // namespace skua::bench

@@ -83,7 +83,7 @@ made_up_grid() { # FILE, with a line for each sample: GPU WORK SIZE SIDE FIGURE
     jq -nc '{part: "sides", sides: ({stock: "stock", tuned: "stock", run: "skua"} | to_entries |
              map({name: .key, kind: .value, environment: {}, launcher: []}))}' >>"$1"
     jq -Rc 'split(" ") | {part: "grid", gpu: .[0], load: "idle", ranks: 2, memory: "cuda", work: .[1], count: 64,
-            size: (.[2] | tonumber), config: .[3], bytes: {ipc: 1},
+            size: (.[2] | tonumber), config: .[3], steps: 1, bytes: {ipc: 1e9, host: 1},
             (if .[1] == "latency" then "latency_us" else "gb_s" end): (.[4] | tonumber)}' >>"$1"
 }
 
