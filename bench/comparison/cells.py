@@ -11,8 +11,8 @@ PARITY = 0.95  # of the best stock, in every cell
 MEAN_TARGET = 3
 
 # The grid's names for the kinds of bench/memory.
-MEMORIES = {"host": "host", "cuda": "cuda", "async": "cuda-pool", "managed": "cuda-managed", "vmm": "cuda-vmm",
-            "vmm-fd": "cuda-vmm-fd"}
+MEMORIES = {"host": "host", "cuda": "cuda", "async": "cuda-pool", "managed": "cuda-managed",
+            "vmm": "cuda-vmm-single", "vmm-fd": "cuda-vmm-fd"}
 PROGRAMS = {"latency": "mpi", "bandwidth": "mpi", "halo": "mpi", "kv-read": "kv", "kv-write": "kv",
             "allreduce": "ucc"}
 GPU_MODES = ["mps", "sliced"]

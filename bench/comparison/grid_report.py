@@ -32,10 +32,13 @@ class Row:
         moved = sum(sample["count"] * sample["steps"] for sample in self.samples[side]) * self.cell.size
         return "+".join(route for route, amount in self.routes(side).items() if amount * 10 >= moved) or "UCX"
 
+    def count(self, side: str) -> int:
+        return int(statistics.median_low(sample["count"] for sample in self.samples[side]))
+
     def value(self, side: str) -> str:
         if side not in self.figures:
             return MISSING
-        return digits(self.figures[side].median) + ("~" if self.samples[side][0]["count"] < self.cell.count else "")
+        return digits(self.figures[side].median) + ("~" if self.count(side) < self.cell.count else "")
 
     def meets_target(self, side: str) -> bool | None:
         if side not in self.gains:
@@ -154,7 +157,7 @@ class GridReport:
     def as_json(self) -> str:
         cells = [asdict(row.cell) | {
             "metric": row.cell.metric, "against_best_stock": row.gains,
-            "sides": {side: asdict(figure) | {"count": row.samples[side][0]["count"], "bytes": row.routes(side)}
+            "sides": {side: asdict(figure) | {"count": row.count(side), "bytes": row.routes(side)}
                       for side, figure in row.figures.items()}} for row in self.rows]
         return json.dumps({"machine": self.machine(),
                            "geometric_mean_under_mps": {side: self.mean(side, "mps")[0] for side in self.ours},

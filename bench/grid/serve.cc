@@ -104,21 +104,18 @@ struct Pace {
   bool accepts(const Request& request, double seconds, std::size_t taken) {
     const double step = seconds / taken;
     const bool was_warm = std::exchange(warm, true) || step > kVerySlowSeconds;
-    if (count < request.count && step < 2 * request.seconds && !settled) {
+    if (count < request.count && step < 2 * request.seconds) {
       count = std::min(request.count, count * (step < request.seconds / 8 ? 8 : 2));
       warm = false;
       return false;
     }
     steps = std::clamp<std::size_t>(std::lround(request.seconds / step), 1, 16 * taken);
-    const bool accepted = was_warm && seconds > request.seconds / 2;
-    settled |= accepted;
-    return accepted;
+    return was_warm && seconds > request.seconds / 2;
   }
 
   std::size_t count;
   std::size_t steps = 1;
   bool warm = false;
-  bool settled = false;
 };
 
 class Sampler {

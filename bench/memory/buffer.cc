@@ -16,9 +16,9 @@
 namespace skua::bench {
 namespace {
 
-constexpr std::array<std::string_view, 11> kNames = {
+constexpr std::array<std::string_view, 12> kNames = {
     "host",        "cuda", "cuda-managed", "cuda-vmm",    "cuda-vmm-nordma", "cuda-pool",
-    "cuda-pinned", "rocm", "rocm-managed", "rocm-pinned", "cuda-vmm-fd"};
+    "cuda-pinned", "rocm", "rocm-managed", "rocm-pinned", "cuda-vmm-fd",     "cuda-vmm-single"};
 
 // Patterns pass through the host in pieces, so that checking a buffer adds little resident memory.
 constexpr std::size_t kPiece = std::size_t{1} << 20;

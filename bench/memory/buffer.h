@@ -25,7 +25,8 @@ enum class Memory : std::uint8_t {
   rocm,
   rocm_managed,
   rocm_pinned,
-  cuda_vmm_fd,  // as PyTorch's expandable segments: chunks of 20 MiB that export as POSIX descriptors
+  cuda_vmm_fd,      // as PyTorch's expandable segments: chunks of 20 MiB that export as POSIX descriptors
+  cuda_vmm_single,  // one chunk
 };
 
 // "cuda-vmm-nordma" and so on, in the order of the enumeration.

@@ -59,8 +59,8 @@ class CudaBlock : public Block {
       data = static_cast<std::byte*>(host);
       return;
     }
-    if (memory == Memory::cuda_vmm || memory == Memory::cuda_vmm_nordma || memory == Memory::cuda_vmm_fd) {
-      map_chunks(size, memory != Memory::cuda_vmm_nordma, memory == Memory::cuda_vmm_fd);
+    if (name_of(memory).starts_with("cuda-vmm")) {
+      map_chunks(memory, size);
     } else if (memory == Memory::cuda_pool) {
       allocate_from_pool(size);
     } else {
@@ -98,9 +98,9 @@ class CudaBlock : public Block {
     CALL(cuStreamSynchronize, nullptr);
   }
 
-  void map_chunks(std::size_t size, bool for_rdma, bool exportable) {
+  void map_chunks(Memory memory, std::size_t size) {
     int takes_rdma_flag = 0;
-    if (for_rdma) {
+    if (memory != Memory::cuda_vmm_nordma) {
       CALL(cuDeviceGetAttribute, &takes_rdma_flag,
            CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED, handle_of(device_));
     }
@@ -109,11 +109,15 @@ class CudaBlock : public Block {
     properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
     properties.location.id = device_;
     properties.allocFlags.gpuDirectRDMACapable = takes_rdma_flag;
-    if (exportable) properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+    if (memory == Memory::cuda_vmm_fd)
+      properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
     std::size_t granule = 0;
     CALL(cuMemGetAllocationGranularity, &granule, &properties, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    const std::size_t chunk = round_up(exportable ? kExportableChunk : size / kMaxChunks + 1, granule);
-    const std::size_t total = std::max(round_up(size, chunk), exportable ? chunk : 2 * chunk);
+    std::size_t chunk = round_up(size / kMaxChunks + 1, granule);
+    std::size_t least = 2 * chunk;
+    if (memory == Memory::cuda_vmm_fd) least = chunk = round_up(kExportableChunk, granule);
+    if (memory == Memory::cuda_vmm_single) least = chunk = round_up(size, granule);
+    const std::size_t total = std::max(round_up(size, chunk), least);
 
     CALL(cuMemAddressReserve, &address_, total, 0, 0, 0);
     undo_.emplace_back([this, total] { DRIVER(cuMemAddressFree)(address_, total); });
