@@ -14,8 +14,8 @@ AS_CASE([$with_ucx],
 AS_IF([test ! -e "$ucx_includedir/uct/api/version.h"], [AC_MSG_ERROR([no UCX headers in $ucx_includedir])])
 AS_IF([test ! -e "$ucx_libdir/libucp.so"], [AC_MSG_ERROR([no libucp.so in $ucx_libdir])])
 ucx_version=$(sed -n 's/^#define UCT_VERNO_STRING *"\(@<:@0-9.@:>@*\).*/\1/p' "$ucx_includedir/uct/api/version.h")
-AS_CASE([$ucx_version], [1.18.*|1.19.*|1.20.*|1.22.*], [],
-  [AC_MSG_ERROR([found UCX $ucx_version; skua knows the private ABI of 1.18, 1.19, 1.20 and 1.22])])
+AS_CASE([$ucx_version], [1.18.*|1.19.*|1.20.*|1.21.*|1.22.*], [],
+  [AC_MSG_ERROR([found UCX $ucx_version; skua knows the private ABI of 1.18 to 1.22])])
 AS_IF([test "$ucx_includedir" != /usr/include], [UCX_CPPFLAGS="-isystem $ucx_includedir"])
 AS_CASE([$ucx_libdir], [/usr/lib|/usr/lib64|/usr/lib/*-linux-gnu], [], [UCX_LDFLAGS="-L$ucx_libdir -Wl,-rpath,$ucx_libdir"])
 AC_SUBST([UCX_CPPFLAGS])

@@ -48,7 +48,8 @@ void Link::create_worker(std::uint64_t features) {
   context_params.field_mask = UCP_PARAM_FIELD_FEATURES;
   context_params.features = features;
   ucp_context_h context = nullptr;
-  require(ucp_init(&context_params, nullptr, &context), "ucp_init");
+  // The oldest API that skua runs on: UCP warns if a program asks for a later one than its own.
+  require(ucp_init_version(1, 18, &context_params, nullptr, &context), "ucp_init");
   context_.reset(context);
 
   const ucp_worker_params_t worker_params{};

@@ -16,7 +16,7 @@ namespace {
 // The plugins lie beside the core, wherever the dynamic linker has found that.
 std::string plugin_folder() {
   Dl_info core{};
-  dladdr(reinterpret_cast<void*>(&ucx::built_version), &core);
+  dladdr(reinterpret_cast<void*>(&ucx::running_version), &core);
   const std::string path = core.dli_fname != nullptr ? core.dli_fname : "";
   return path.substr(0, path.rfind('/') + 1);
 }
@@ -44,7 +44,7 @@ bool load_plugins() {
     any = any || (loaded && *loaded);
   }
   if (!any && all) log::warn("found no plugin in {}", folder);
-  const auto running = ucx::running_version();
+  const auto& running = ucx::running_version();
   return any && all && running && ucx::check_version(*running);
 }
 

@@ -17,7 +17,9 @@ libskuacore_la_SOURCES += \
 	src/base/ucx/boundary.cc src/base/ucx/boundary.h \
 	src/base/ucx/domain.cc src/base/ucx/domain.h \
 	src/base/ucx/endpoint_operations.h \
+	src/base/ucx/instance.cc src/base/ucx/instance.h \
 	src/base/ucx/interface.cc src/base/ucx/interface.h \
 	src/base/ucx/memory_events.cc src/base/ucx/memory_events.h \
+	src/base/ucx/older.cc src/base/ucx/older.h \
 	src/base/ucx/plugin.cc src/base/ucx/plugin.h \
 	src/base/ucx/version.cc src/base/ucx/version.h

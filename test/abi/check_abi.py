@@ -2,9 +2,13 @@
 
 What to check comes from the compiled header, and the tables only say what UCX calls each thing. So a
 declaration that they do not know is a failure. The environment names the header ($ABI_HEADER), the command
-that compiles C++ ($ABI_COMPILE) and UCX's library folder ($ABI_LIBDIR).
+that compiles C++ ($ABI_COMPILE), UCX's library folder ($ABI_LIBDIR) and skua's libraries ($ABI_USERS).
+
+One build runs in several versions of UCX. So the public functions that those libraries import, and all the
+types that these or abi.h lead to, must also be in this UCX as they are in the headers of the build.
 """
 
+import glob
 import os
 import re
 import shlex
@@ -38,6 +42,13 @@ TYPES = {
     "RegisterParameters": ("uct_md_mem_reg_params_t", HEAD),
     "Transport": ("struct uct_tl", WHOLE),
 }
+# The first minor version that has each. Members like these stand last.
+SINCE = {
+    "kDomainCopiesMemoryTypes": 19, "Performance::kPathBandwidth": 19, "DomainOperations::mem_elem_pack": 21,
+    "DomainAttributes::required_mem_flags": 22, "FlaggedMemoryAttributes": 22, "kControlDeviceOffset": 22,
+    "kMemoryIsRegistrable": 22, "ucs_topo_find_device_by_bus_id_and_user_value": 22, "uct_iface_base_query_v2": 20,
+}
+ABSENT_IN = {"uct_iface_base_query_v2": 21}
 PADDING = {"Interface::unused", "Interface::tail"}
 
 # A pointer to one of UCX's structs serves as a pointer to the public struct with which it starts.
@@ -47,6 +58,9 @@ CONSTANTS = {
     "kDomainInvalidatesRma": "UCT_MD_FLAG_INVALIDATE_RMA",
     "kDomainInvalidatesAtomics": "UCT_MD_FLAG_INVALIDATE_AMO",
     "kDomainCopiesMemoryTypes": "UCT_MD_FLAG_MEMTYPE_COPY",
+    "kUnknownMemory": "UCS_MEMORY_TYPE_UNKNOWN",
+    "kMemoryIsRegistrable": "UCS_MEM_FLAG_REGISTRABLE",
+    "kControlDeviceOffset": "(long)&((uct_iface_attr_t*)0)->ctl_device",
     "DeregisterParameters::kInvalidate": "UCT_MD_MEM_DEREG_FLAG_INVALIDATE",
     "PackParameters::kExport": "UCT_MD_MKEY_PACK_FLAG_EXPORT",
     "ReachParameters::kSameDevice": "UCT_IFACE_REACHABILITY_SCOPE_DEVICE",
@@ -72,8 +86,39 @@ BITS = {
     "RegisterParameters": ("UCT_MD_MEM_REG_FIELD_", {"kFlags": "FLAGS"}),
 }
 
+# Public types that skua uses though no imported function leads to them.
+PUBLIC_TYPES = [
+    "uct_iface_t", "uct_iface_params_t", "uct_md_mem_attr_t", "uct_md_resource_desc_t", "ucm_event_t",
+    "ucm_global_config_t", "enum uct_iface_params_field", "enum uct_ep_params_field", "enum uct_md_mem_flags",
+    "enum uct_md_mem_attr_field", "enum uct_flush_flags", "enum uct_progress_types", "enum uct_cb_flags",
+    "enum uct_iface_event_types", "enum uct_iface_open_mode", "enum uct_msg_flags"]
+# Their numbers move with each new type. base/ucx/older.cc translates the one that skua uses.
+MOVING_ENUMERATORS = {"UCS_MEMORY_TYPE_LAST", "UCS_MEMORY_TYPE_UNKNOWN"}
+
 checked = []
 faults = []
+not_here = []  # what is declared for other versions
+their_constants = {}
+minor = 0
+
+
+def plain(name):
+    return re.sub(r"(Until|_until)\d+", "", name)
+
+
+def applies(name, names):
+    """Whether, of the declarations in `names` that share a plain name, this one is for the UCX at hand."""
+    def last_minor(rival):
+        until = re.search(r"(?:Until|_until)(\d+)", rival)
+        return int(until[1]) if until else 99
+
+    lasts = [last_minor(rival) for rival in names if plain(rival) == plain(name)]
+    since = max(SINCE.get(plain(name), 0), SINCE.get(plain(name).partition("::")[0], 0))
+    exists = minor >= since and minor != ABSENT_IN.get(name)
+    if exists and last_minor(name) == min((last for last in lasts if last >= minor), default=None):
+        return True
+    not_here.append(name)
+    return False
 
 
 def expect(what, ours, theirs):
@@ -92,6 +137,7 @@ def bare(kind):
 
 
 def counterpart(name):
+    name = plain(name)
     if name not in TYPES:
         raise LookupError(f"{name} is not in the table of types")
     outer, _, member = TYPES[name][0].partition(".")
@@ -104,7 +150,7 @@ def members(kind, offset=0):
     for field in kind.fields():
         if not hasattr(field, "bitpos"):
             continue
-        if field.is_base_class or field.name == "super":
+        if field.is_base_class or field.name in ("super", None):
             yield from members(bare(field.type), offset + field.bitpos // 8)
         else:
             yield field.name, offset + field.bitpos // 8, field.type
@@ -150,24 +196,30 @@ def expect_type(what, ours, theirs):
 
 
 def check_struct(name, ours):
-    theirs, extent = counterpart(name), TYPES[name][1]
+    theirs, extent = counterpart(name), TYPES[plain(name)][1]
     unmatched = {member: (offset, kind) for member, offset, kind in members(theirs)}
-    for member, offset, kind in members(ours):
-        what = f"{name}::{member}"
-        if member in unmatched:
-            their_offset, their_kind = unmatched.pop(member)
+    names = [f"{name}::{member}" for member, _, _ in members(ours)]
+    size = ours.sizeof
+    for what, (member, offset, kind) in zip(names, members(ours)):
+        if minor < SINCE.get(what, 0):
+            size = min(size, offset)
+        elif not applies(member, [other.rpartition("::")[2] for other in names]):
+            continue
+        elif plain(member) in unmatched:
+            their_offset, their_kind = unmatched.pop(plain(member))
             expect(f"the offset of {what}", offset, their_offset)
             expect_type(f"the type of {what}", kind, their_kind)
         elif what not in PADDING:
             faults.append(f"{what}: UCX has no such member")
     if extent == WHOLE:
-        expect(f"the size of {name}", ours.sizeof, theirs.sizeof)
+        expect(f"the size of {name}", size, theirs.sizeof)
         faults.extend(f"{name}: abi.h lacks {member}" for member in unmatched)
     elif extent == ROOM:
         expect(f"the size of {name}", ours.sizeof, max(ours.sizeof, theirs.sizeof + 8))
 
 
 def check_constant(name, value):
+    name = plain(name)
     scope, _, last = name.rpartition("::")
     prefix, bits = BITS.get(scope, ("", {}))
     if scope == "Operation":
@@ -175,14 +227,14 @@ def check_constant(name, value):
     elif last in bits:
         expect(f"the mask of {name}", 1 << value, int(evaluate("c", prefix + bits[last])))
     elif name in CONSTANTS:
-        expect(name, value, int(evaluate("c", CONSTANTS[name])))
+        expect(name, value, their_constants[name])
     else:
         raise LookupError("it is in no table of constants")
 
 
-def check_function(name):
+def check_function(name, symbol):
     ours = evaluate("c++", f"probe_{name}").type.target()
-    expect_type(f"the signature of {name}", ours, evaluate("c", name).type)
+    expect_type(f"the signature of {name}", ours, evaluate("c", symbol).type)
 
 
 def attempt(check, name, *arguments):
@@ -199,25 +251,97 @@ def declared(what):
 
 
 def check_declarations():
-    for name in declared("types"):
-        kind = gdb.lookup_type(NAMESPACE + name)
+    kinds = {name: gdb.lookup_type(NAMESPACE + name) for name in declared("types")}
+    constants = {name: int(evaluate("c++", NAMESPACE + name)) for name in declared("variables")}
+    for name, kind in kinds.items():
         if kind.code == gdb.TYPE_CODE_ENUM:
-            for field in kind.fields():
-                attempt(check_constant, field.name[len(NAMESPACE):], field.enumval)
-        elif kind.code != gdb.TYPE_CODE_TYPEDEF:
+            constants.update({field.name[len(NAMESPACE):]: field.enumval for field in kind.fields()})
+        elif kind.code != gdb.TYPE_CODE_TYPEDEF and applies(name, kinds):
             attempt(check_struct, name, kind)
-        gdb.execute("set language c++")
-    for name in declared("variables"):
-        attempt(check_constant, name, int(evaluate("c++", NAMESPACE + name)))
+    for name, value in constants.items():
+        if applies(name, constants):
+            attempt(check_constant, name, value)
+
+
+def check_public(what, ours, theirs, seen):
+    """Compares a type of the build's headers with this UCX's. Either may have members that the other lacks."""
+    ours, theirs = bare(ours), bare(theirs)
+    if ours.code != theirs.code:
+        expect(what, str(ours), str(theirs))
+    elif ours.code in (gdb.TYPE_CODE_PTR, gdb.TYPE_CODE_ARRAY):
+        check_public(what, ours.target(), theirs.target(), seen)
+    elif ours.code == gdb.TYPE_CODE_FUNC:
+        expect(f"the number of arguments of {what}", len(ours.fields()), len(theirs.fields()))
+        for a, b in [(ours.target(), theirs.target())] + [(a.type, b.type) for a, b in zip(ours.fields(), theirs.fields())]:
+            check_public(what, a, b, seen)
+    elif ours.code in (gdb.TYPE_CODE_STRUCT, gdb.TYPE_CODE_UNION, gdb.TYPE_CODE_ENUM):
+        key = (ours.tag, tuple(layout(ours)))
+        if key in seen or not ours.fields() or not theirs.fields() or "_IO_FILE" in str(ours):
+            return
+        seen.add(key)
+        what = ours.tag or what
+        if what != "ucm_global_config":  # it grows at its end, and skua only reads it
+            expect(f"the size of {what}", ours.sizeof, theirs.sizeof)
+        their_fields = {field.name: field for field in theirs.fields()}
+        for field in ours.fields():
+            other = their_fields.get(field.name)
+            if other is None or field.name in MOVING_ENUMERATORS:
+                continue
+            if ours.code == gdb.TYPE_CODE_ENUM:
+                expect(field.name, field.enumval, other.enumval)
+            else:
+                expect(f"the offset of {what}::{field.name}", field.bitpos // 8, other.bitpos // 8)
+                check_public(f"{what}::{field.name}", field.type, other.type, seen)
+    else:
+        expect(f"the size of a {ours} in {what}", ours.sizeof, theirs.sizeof)
+
+
+def symbols(flag, files):
+    listing = subprocess.run(["nm", "-D", flag, *files], text=True, check=True, stdout=subprocess.PIPE).stdout
+    return set(re.findall(r" [^wv] (uc[mpst]_\w+)$", listing, re.MULTILINE))
+
+
+def compile_public(names, output):
+    """Describes as probe_public_N each of `names`, a function or a type, as the build's headers have it."""
+    headers = {"uct/api/uct.h"}
+    for folder, _, files in os.walk(os.environ["ABI_SOURCES"]):
+        for file in files:
+            if file.endswith((".cc", ".h")):
+                with open(f"{folder}/{file}", encoding="utf-8") as text:
+                    headers.update(re.findall(r"#include <(uc[mst]/.*)>", text.read()))
+    source = "".join(f"#include <{header}>\n" for header in sorted(headers))
+    command = shlex.split(os.environ["ABI_COMPILE"]) + ["-x", "c++", "-", "-w"]
+    text = subprocess.run(command + ["-E", "-P"], input=source, text=True, check=True, stdout=subprocess.PIPE).stdout
+    names = [name for name in names if not re.fullmatch(r"\w+(?<!_t)", name) or re.search(rf"\b{name}\s*\(", text)]
+    source += "".join(f"__typeof__({name})* probe_public_{number};\n" for number, name in enumerate(names))
+    subprocess.run(command + ["-g", "-fno-lto", "-femit-class-debug-always", "-c", "-o", output], input=source, text=True, check=True)
+    return names
+
+
+def check_imports(libdir, scratch, own):
+    imported = symbols("--undefined-only", os.environ["ABI_USERS"].split())
+    exported = symbols("--defined-only", glob.glob(f"{glob.escape(libdir)}/libuc[mst].so"))
+    faults.extend(f"skua imports {name}, and this UCX lacks it" for name in imported - exported)
+    # Each of UCX's types is looked up before the probe can stand in for it.
+    # The linker folds identical functions, and only one of them keeps its description.
+    theirs = {name: evaluate("c", name).type for name in sorted(imported & exported - own)
+              if gdb.lookup_global_symbol(name) is not None}
+    theirs.update({name: evaluate("c", f"({name}*)0").type.target() for name in PUBLIC_TYPES})
+    names = compile_public(list(theirs), f"{scratch}/public.o")
+    gdb.execute(f'add-symbol-file "{scratch}/public.o"', to_string=True)
+    seen = set()
+    for number, name in enumerate(names):
+        check_public(name, evaluate("c++", f"probe_public_{number}").type.target(), theirs[name], seen)
 
 
 def compile_header(header, output):
-    """Returns the names of the C functions, and of all that is named as a constant."""
+    """Returns the C functions with their symbols, and the names of all that is named as a constant."""
     command = shlex.split(os.environ["ABI_COMPILE"]) + ["-x", "c++", "-", "-w"]
     source = f'#include "{header}"\n'
     text = subprocess.run(command + ["-E", "-P"], input=source, text=True, check=True, stdout=subprocess.PIPE).stdout
     text = text[text.index("namespace " + NAMESPACE[:-2]):]
-    functions = re.findall(r"(\w+)\([^()]*\);", text[text.index('extern "C"'):])
+    found = re.findall(r'(\w+)\([^()]*\)(?:\s*asm\("(\w+)"\))?;', text[text.index('extern "C"'):])
+    functions = {name: symbol or name for name, symbol in found}
     source += "".join(f"decltype(&{name}) probe_{name};\n" for name in functions)
     keep_all = ["-O0", "-g", "-fno-lto", "-fno-eliminate-unused-debug-types", "-fno-eliminate-unused-debug-symbols"]
     subprocess.run(command + keep_all + ["-c", "-o", output], input=source, text=True, check=True)
@@ -225,22 +349,35 @@ def compile_header(header, output):
 
 
 def main(scratch):
+    global minor
     libdir = os.environ["ABI_LIBDIR"]
     gdb.execute("set confirm off")
     gdb.execute(f'file "{libdir}/libuct.so"', to_string=True)
     if gdb.lookup_global_symbol("uct_md_open") is None:
         print(f"{libdir}/libuct.so has no debug information")
         return 77
+    ask = "import ctypes, sys; f = ctypes.CDLL(sys.argv[1]).ucp_get_version_string; f.restype = ctypes.c_char_p; print(f())"
+    version = subprocess.run(["python3", "-c", ask, f"{libdir}/libucp.so"], text=True, check=True, stdout=subprocess.PIPE,
+                             env={**os.environ, "LD_LIBRARY_PATH": libdir}).stdout
+    minor = int(version.split(".")[1])
     functions, constants = compile_header(os.path.abspath(os.environ["ABI_HEADER"]), f"{scratch}/probe.o")
-    for path in (f"{libdir}/libucp.so", f"{libdir}/libucm.so", f"{scratch}/probe.o"):
-        gdb.execute(f'add-symbol-file "{path}"', to_string=True)
+    for name in ("libucp.so", "libucs.so", "libucm.so"):
+        gdb.execute(f'add-symbol-file "{libdir}/{name}"', to_string=True)
+    # Now, since the probes hold the constants of the build's headers under the same names.
+    their_constants.update(
+        {name: int(evaluate("c", value)) for name, value in CONSTANTS.items() if minor >= SINCE.get(name, 0)})
+    check_imports(libdir, scratch, set(functions.values()))
 
+    gdb.execute(f'remove-symbol-file "{scratch}/public.o"', to_string=True)
+    gdb.execute(f'add-symbol-file "{scratch}/probe.o"', to_string=True)
     check_declarations()
-    for name in functions:
-        attempt(check_function, name)
+    for name, symbol in functions.items():
+        if applies(name, functions):
+            attempt(check_function, name, symbol)
     # A compiler may leave an unused constant out of the debug information.
     for name in set(constants):
-        if sum(re.search(rf"\b{name}\b", line) is not None for line in checked + faults) < constants.count(name):
+        if sum(re.search(rf"\b{plain(name)}\b", plain(line)) is not None for line in checked + faults + not_here) < sum(
+                plain(other) == plain(name) for other in constants):
             faults.append(f"{name} is unchecked: the compiler did not describe it")
 
     print(*faults, f"abi.h and {libdir}: {len(checked)} comparisons, {len(faults)} faults", sep="\n")

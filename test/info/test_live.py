@@ -143,8 +143,8 @@ class UcxSide(Case):
         if not others:
             self.skipTest("no other UCX is installed; contrib/check installs some")
         for ucx in others:
-            found = problems(LD_LIBRARY_PATH=f"{ucx}/lib:{os.environ['LD_LIBRARY_PATH']}")
-            self.assertIn(f"runs UCX {ucx.name[4:]}", found["ucx-version"]["text"])
+            found = report_of("--passive", LD_LIBRARY_PATH=f"{ucx}/lib:{os.environ['LD_LIBRARY_PATH']}")["ucx"]
+            self.assertEqual((found["version"][:4], found["plugins"]["skua_cuda"]), (ucx.name[4:], "loaded"))
 
 
 class Manual(Case):

@@ -2,16 +2,17 @@
 
 #include <ucm/api/ucm.h>
 #include <ucs/config/parser.h>
+#include <ucs/sys/topo/base/topo.h>
 #include <uct/api/uct.h>
-#include <uct/api/version.h>
 
 #include <cstddef>
 #include <cstdint>
 
 // The layouts that libuct shares with its transports but does not install. Members bear UCX's names, so
 // that `make check-abi` can compare each with the library's debug information.
-#define SKUA_UCX_SINCE(minor) (UCT_VERNO_MINOR >= (minor))
-
+//
+// They are the newest UCX's, whichever headers this build has. A name that ends in Until20 or _until20 takes
+// the place of the plain one up to UCX 1.20. What is marked "from 1.N" needs runs_since(N) if UCX owns it.
 namespace skua::ucx::abi {
 
 struct Component;
@@ -22,9 +23,15 @@ constexpr bool has_field(std::uint64_t field_mask, unsigned n) { return ((field_
 
 inline constexpr std::uint64_t kDomainInvalidatesRma = std::uint64_t{1} << 11;
 inline constexpr std::uint64_t kDomainInvalidatesAtomics = std::uint64_t{1} << 12;
-#if SKUA_UCX_SINCE(19)
-inline constexpr std::uint64_t kDomainCopiesMemoryTypes = std::uint64_t{1} << 13;
-#endif
+inline constexpr std::uint64_t kDomainCopiesMemoryTypes = std::uint64_t{1} << 13;  // from 1.19
+
+// What the public headers of only some versions have.
+inline constexpr unsigned kUnknownMemory = 10;
+inline constexpr unsigned kUnknownMemoryUntil20 = 9;
+inline constexpr std::uint8_t kMemoryIsRegistrable = 1;  // from 1.22
+// From 1.22. Before, this byte is padding.
+inline constexpr std::size_t kControlDeviceOffset =
+    offsetof(uct_iface_attr_t, dev_num_paths) + sizeof(unsigned);
 
 struct DomainAttributes {
   std::uint64_t field_mask;
@@ -46,9 +53,7 @@ struct DomainAttributes {
   std::size_t exported_mkey_packed_size;
   char global_id[UCT_MD_GLOBAL_ID_MAX];
   std::size_t reg_alignment;
-#if SKUA_UCX_SINCE(22)
-  std::uint8_t required_mem_flags;
-#endif
+  std::uint8_t required_mem_flags;  // from 1.22
 };
 
 struct RegisterParameters {
@@ -76,23 +81,20 @@ struct PackParameters {
 // From 1.22 the caller's struct goes on after the public one, with flags that UCX presets to "registrable".
 using MemoryAttributes = uct_md_mem_attr_t;
 
-#if SKUA_UCX_SINCE(22)
 struct FlaggedMemoryAttributes : MemoryAttributes {
   static constexpr unsigned kFlags = 6;
   std::uint8_t mem_flags;
 };
-#endif
 
 struct DomainOperations {
   void (*close)(Domain*);
   ucs_status_t (*query)(Domain*, DomainAttributes*);
-#if SKUA_UCX_SINCE(19)
-  ucs_status_t (*mem_alloc)(Domain*, std::size_t*, void**, ucs_memory_type_t, ucs_sys_device_t, unsigned,
-                            const char*, uct_mem_h*);
-#else
-  ucs_status_t (*mem_alloc)(Domain*, std::size_t*, void**, ucs_memory_type_t, unsigned, const char*,
-                            uct_mem_h*);
-#endif
+  union {
+    ucs_status_t (*mem_alloc)(Domain*, std::size_t*, void**, ucs_memory_type_t, ucs_sys_device_t, unsigned,
+                              const char*, uct_mem_h*);
+    ucs_status_t (*mem_alloc_until18)(Domain*, std::size_t*, void**, ucs_memory_type_t, unsigned, const char*,
+                                      uct_mem_h*);
+  };
   ucs_status_t (*mem_free)(Domain*, uct_mem_h);
   ucs_status_t (*mem_advise)(Domain*, uct_mem_h, void*, std::size_t, unsigned);
   ucs_status_t (*mem_reg)(Domain*, void*, std::size_t, const RegisterParameters*, uct_mem_h*);
@@ -101,9 +103,7 @@ struct DomainOperations {
   ucs_status_t (*mkey_pack)(Domain*, uct_mem_h, void*, std::size_t, const PackParameters*, void*);
   ucs_status_t (*mem_attach)(Domain*, const void*, void*, uct_mem_h*);
   ucs_status_t (*detect_memory_type)(Domain*, const void*, std::size_t, ucs_memory_type_t*);
-#if SKUA_UCX_SINCE(22)
-  ucs_status_t (*mem_elem_pack)(Domain*, uct_mem_h, uct_rkey_t, void*);
-#endif
+  ucs_status_t (*mem_elem_pack)(Domain*, uct_mem_h, uct_rkey_t, void*);  // from 1.21
 };
 
 struct Domain {
@@ -116,11 +116,10 @@ struct Component {
   ucs_status_t (*query_md_resources)(Component*, uct_md_resource_desc_t**, unsigned*);
   ucs_status_t (*md_open)(Component*, const char*, const void*, Domain**);
   ucs_status_t (*cm_open)(Component*, uct_worker_h, const void*, void**);
-#if SKUA_UCX_SINCE(19)
-  ucs_status_t (*rkey_unpack)(Component*, const void*, const void*, uct_rkey_t*, void**);
-#else
-  ucs_status_t (*rkey_unpack)(Component*, const void*, uct_rkey_t*, void**);
-#endif
+  union {
+    ucs_status_t (*rkey_unpack)(Component*, const void*, const void*, uct_rkey_t*, void**);
+    ucs_status_t (*rkey_unpack_until18)(Component*, const void*, uct_rkey_t*, void**);
+  };
   ucs_status_t (*rkey_ptr)(Component*, uct_rkey_t, void*, std::uint64_t, void**);
   ucs_status_t (*rkey_release)(Component*, uct_rkey_t, void*);
   ucs_status_t (*rkey_compare)(Component*, uct_rkey_t, uct_rkey_t, const void*, int*);
@@ -176,9 +175,7 @@ struct Performance {
     kPostOverhead,
     kReceiveOverhead,
     kBandwidth,
-#if SKUA_UCX_SINCE(19)
     kPathBandwidth,
-#endif
     kLatency,
     kMaxEndpoints,
     kFlags,
@@ -193,12 +190,23 @@ struct Performance {
   double send_post_overhead;
   double recv_overhead;
   uct_ppn_bandwidth_t bandwidth;
-#if SKUA_UCX_SINCE(19)
   uct_ppn_bandwidth_t path_bandwidth;
-#endif
   ucs_linear_func_t latency;
   std::size_t max_inflight_eps;
   std::uint64_t flags;
+};
+
+struct PerformanceUntil18 {
+  std::uint64_t field_mask;
+  Operation operation;
+  ucs_memory_type_t local_memory_type, remote_memory_type;
+  ucs_sys_device_t local_sys_device, remote_sys_device;
+  double send_pre_overhead, send_post_overhead, recv_overhead;
+  uct_ppn_bandwidth_t bandwidth;
+  ucs_linear_func_t latency;
+  std::size_t max_inflight_eps;
+  std::uint64_t flags;
+  enum Field { kLatency = 9, kMaxEndpoints, kFlags };
 };
 
 struct ReachParameters {
@@ -223,31 +231,52 @@ struct ConnectedParameters {
 };
 
 struct InternalOperations {
-#if SKUA_UCX_SINCE(20)
   ucs_status_t (*iface_query_v2)(uct_iface_h, void*);
-#endif
   ucs_status_t (*iface_estimate_perf)(uct_iface_h, Performance*);
   void (*iface_vfs_refresh)(uct_iface_h);
-#if UCT_VERNO_MINOR == 20
-  ucs_status_t (*iface_mem_element_pack)(uct_iface_h, uct_mem_h, uct_rkey_t, void*);
-#endif
   ucs_status_t (*ep_query)(uct_ep_h, void*);
-#if SKUA_UCX_SINCE(22)
   ucs_status_t (*ep_invalidate)(uct_ep_h, const void*);
-#else
-  ucs_status_t (*ep_invalidate)(uct_ep_h, unsigned);
-#endif
   ucs_status_t (*ep_connect_to_ep_v2)(uct_ep_h, const void*, const void*, const void*);
   int (*iface_is_reachable_v2)(uct_iface_h, const ReachParameters*);
   int (*ep_is_connected)(uct_ep_h, const ConnectedParameters*);
-#if SKUA_UCX_SINCE(20)
   ucs_status_t (*ep_get_device_ep)(uct_ep_h, void**);
-#endif
-#if SKUA_UCX_SINCE(22)
   ucs_status_t (*ep_put_sgl_zcopy)(uct_ep_h, void* const*, const std::size_t*, const uct_mem_h*,
                                    const std::uint64_t*, const uct_rkey_t*, const std::size_t*,
                                    const std::size_t*, std::size_t, uct_completion_t*);
-#endif
+};
+
+struct InternalOperationsUntil21 {
+  decltype(InternalOperations::iface_estimate_perf) iface_estimate_perf;
+  decltype(InternalOperations::iface_vfs_refresh) iface_vfs_refresh;
+  decltype(InternalOperations::ep_query) ep_query;
+  decltype(InternalOperations::ep_invalidate) ep_invalidate;
+  decltype(InternalOperations::ep_connect_to_ep_v2) ep_connect_to_ep_v2;
+  decltype(InternalOperations::iface_is_reachable_v2) iface_is_reachable_v2;
+  decltype(InternalOperations::ep_is_connected) ep_is_connected;
+  decltype(InternalOperations::ep_get_device_ep) ep_get_device_ep;
+};
+
+struct InternalOperationsUntil20 {
+  ucs_status_t (*iface_query_v2)(uct_iface_h, void*);
+  decltype(InternalOperations::iface_estimate_perf) iface_estimate_perf;
+  decltype(InternalOperations::iface_vfs_refresh) iface_vfs_refresh;
+  ucs_status_t (*iface_mem_element_pack)(uct_iface_h, uct_mem_h, uct_rkey_t, void*);
+  decltype(InternalOperations::ep_query) ep_query;
+  ucs_status_t (*ep_invalidate)(uct_ep_h, unsigned);
+  decltype(InternalOperations::ep_connect_to_ep_v2) ep_connect_to_ep_v2;
+  decltype(InternalOperations::iface_is_reachable_v2) iface_is_reachable_v2;
+  decltype(InternalOperations::ep_is_connected) ep_is_connected;
+  decltype(InternalOperations::ep_get_device_ep) ep_get_device_ep;
+};
+
+struct InternalOperationsUntil19 {
+  decltype(InternalOperations::iface_estimate_perf) iface_estimate_perf;
+  decltype(InternalOperations::iface_vfs_refresh) iface_vfs_refresh;
+  decltype(InternalOperations::ep_query) ep_query;
+  ucs_status_t (*ep_invalidate)(uct_ep_h, unsigned);
+  decltype(InternalOperations::ep_connect_to_ep_v2) ep_connect_to_ep_v2;
+  decltype(InternalOperations::iface_is_reachable_v2) iface_is_reachable_v2;
+  decltype(InternalOperations::ep_is_connected) ep_is_connected;
 };
 
 struct MessageHandler {
@@ -282,8 +311,15 @@ void ucm_event_enter();
 void ucm_event_dispatch(ucm_event_type_t type, ucm_event_t* event);
 void ucm_event_leave();
 
-// What some UCX lacks is weak, so that it can load us far enough to be told that it is the wrong one.
-#if SKUA_UCX_SINCE(20)
+// Public, but it has gained an argument.
+void update_memtype_cache(const void* address, std::size_t size, ucs_memory_type_t type,
+                          ucs_sys_device_t device, std::uint8_t flags) asm("ucs_memtype_cache_update");
+void update_memtype_cache_until21(const void* address, std::size_t size, ucs_memory_type_t type,
+                                  ucs_sys_device_t device) asm("ucs_memtype_cache_update");
+
+// What some UCX lacks is weak, and null there.
 [[gnu::weak]] ucs_status_t uct_iface_base_query_v2(uct_iface_h interface, void* attributes);
-#endif
+[[gnu::weak]] ucs_status_t ucs_topo_find_device_by_bus_id_and_user_value(const ucs_sys_bus_id_t* bus_id,
+                                                                         uintptr_t user_value,
+                                                                         ucs_sys_device_t* sys_dev_p);
 }

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/ucx/boundary.h"
+#include "base/ucx/version.h"
 
 namespace skua::ucx {
 namespace {
@@ -31,13 +32,7 @@ ucs_status_t query(abi::Domain* domain, abi::DomainAttributes* attributes) {
 }
 
 ucs_status_t allocate(abi::Domain* domain, std::size_t* length, void** address, ucs_memory_type_t type,
-#if SKUA_UCX_SINCE(19)
-                      ucs_sys_device_t device,
-#endif
-                      unsigned flags, const char* /*name*/, uct_mem_h* handle) {
-#if !SKUA_UCX_SINCE(19)
-  const ucs_sys_device_t device = UCS_SYS_DEVICE_ID_UNKNOWN;
-#endif
+                      ucs_sys_device_t device, unsigned flags, const char* /*name*/, uct_mem_h* handle) {
   return guarded([&] {
     const auto memory = self(domain).allocate(*length, type, device);
     // UCX offers an allocation to every domain in turn.
@@ -48,6 +43,11 @@ ucs_status_t allocate(abi::Domain* domain, std::size_t* length, void** address, 
     *handle = memory->handle;
     return UCS_OK;
   });
+}
+
+ucs_status_t allocate_until18(abi::Domain* domain, std::size_t* length, void** address,
+                              ucs_memory_type_t type, unsigned flags, const char* name, uct_mem_h* handle) {
+  return allocate(domain, length, address, type, UCS_SYS_DEVICE_ID_UNKNOWN, flags, name, handle);
 }
 
 ucs_status_t register_memory(abi::Domain* domain, void* address, std::size_t length,
@@ -83,28 +83,42 @@ ucs_status_t pack_key(abi::Domain* domain, uct_mem_h handle, void* address, std:
   return guarded([&] { return status_of(self(domain).pack_key(handle, address, length, packed)); });
 }
 
-constexpr abi::DomainOperations kOperations {
-  .close = [](abi::Domain* domain) { delete &self(domain); }, .query = query, .mem_alloc = allocate,
-  .mem_free = [](abi::Domain* domain,
-                 uct_mem_h handle) { return guarded([&] { return status_of(self(domain).free(handle)); }); },
-  .mem_advise = Unsupported(), .mem_reg = register_memory, .mem_dereg = deregister_memory,
-  .mem_query =
-      [](abi::Domain* domain, const void* address, std::size_t length, abi::MemoryAttributes* attributes) {
-        return guarded([&] { return self(domain).query_memory(address, length, *attributes); });
-      },
-  .mkey_pack = pack_key, .mem_attach = Unsupported(),
-  .detect_memory_type =
-      [](abi::Domain* domain, const void* address, std::size_t length, ucs_memory_type_t* type) {
-        return guarded([&] { return self(domain).detect_memory(address, length, *type); });
-      },
-#if SKUA_UCX_SINCE(22)
-  .mem_elem_pack = Unsupported(),
-#endif
+constexpr abi::DomainOperations kOperations{
+    .close = [](abi::Domain* domain) { delete &self(domain); },
+    .query = query,
+    .mem_alloc = allocate,
+    .mem_free =
+        [](abi::Domain* domain, uct_mem_h handle) {
+          return guarded([&] { return status_of(self(domain).free(handle)); });
+        },
+    .mem_advise = Unsupported(),
+    .mem_reg = register_memory,
+    .mem_dereg = deregister_memory,
+    .mem_query =
+        [](abi::Domain* domain, const void* address, std::size_t length, abi::MemoryAttributes* attributes) {
+          return guarded([&] { return self(domain).query_memory(address, length, *attributes); });
+        },
+    .mkey_pack = pack_key,
+    .mem_attach = Unsupported(),
+    .detect_memory_type =
+        [](abi::Domain* domain, const void* address, std::size_t length, ucs_memory_type_t* type) {
+          return guarded([&] { return self(domain).detect_memory(address, length, *type); });
+        },
+    .mem_elem_pack = Unsupported(),
 };
+
+const abi::DomainOperations* operations() {
+  static const abi::DomainOperations table = [] {
+    abi::DomainOperations fitted = kOperations;
+    if (!runs_since(19)) fitted.mem_alloc_until18 = allocate_until18;
+    return fitted;
+  }();
+  return &table;
+}
 
 }  // namespace
 
-Domain::Domain() : abi::Domain{&kOperations, nullptr} {}
+Domain::Domain() : abi::Domain{operations(), nullptr} {}
 
 Result<> Domain::pack_key(uct_mem_h /*handle*/, void* /*address*/, std::size_t /*length*/, void* /*packed*/) {
   return {};

@@ -5,6 +5,7 @@
 
 #include "base/log.h"
 #include "base/ucx/boundary.h"
+#include "base/ucx/older.h"
 
 namespace skua::ucx {
 namespace {
@@ -21,9 +22,7 @@ ucs_status_t query(uct_iface_h interface, uct_iface_attr_t* attributes) {
     std::memset(attributes, 0, sizeof *attributes);
     attributes->max_num_eps = SIZE_MAX;
     attributes->dev_num_paths = 1;
-#if SKUA_UCX_SINCE(22)
-    attributes->ctl_device = UCS_SYS_DEVICE_ID_UNKNOWN;
-#endif
+    reinterpret_cast<ucs_sys_device_t*>(attributes)[abi::kControlDeviceOffset] = UCS_SYS_DEVICE_ID_UNKNOWN;
     self(interface).describe(*attributes);
     return UCS_OK;
   });
@@ -37,8 +36,8 @@ ucs_status_t estimate(uct_iface_h interface, abi::Performance* answer) {
 
   CostQuestion question;
   if (has(Performance::kOperation)) question.operation = answer->operation;
-  if (has(Performance::kLocalType)) question.local_type = answer->local_memory_type;
-  if (has(Performance::kRemoteType)) question.remote_type = answer->remote_memory_type;
+  if (has(Performance::kLocalType)) question.local_type = from_running(answer->local_memory_type);
+  if (has(Performance::kRemoteType)) question.remote_type = from_running(answer->remote_memory_type);
   if (has(Performance::kLocalDevice)) question.local_device = answer->local_sys_device;
   if (has(Performance::kRemoteDevice)) question.remote_device = answer->remote_sys_device;
   Costs costs{attributes.overhead, 0, attributes.overhead, attributes.latency.c, attributes.bandwidth};
@@ -50,9 +49,7 @@ ucs_status_t estimate(uct_iface_h interface, abi::Performance* answer) {
   if (has(Performance::kPostOverhead)) answer->send_post_overhead = costs.completion_overhead;
   if (has(Performance::kReceiveOverhead)) answer->recv_overhead = costs.receive_overhead;
   if (has(Performance::kBandwidth)) answer->bandwidth = costs.bandwidth;
-#if SKUA_UCX_SINCE(19)
   if (has(Performance::kPathBandwidth)) answer->path_bandwidth = costs.bandwidth;
-#endif
   if (has(Performance::kLatency)) answer->latency = {costs.latency, attributes.latency.m};
   if (has(Performance::kMaxEndpoints)) answer->max_inflight_eps = SIZE_MAX;
   if (has(Performance::kFlags)) answer->flags = 0;
@@ -107,22 +104,17 @@ ucs_status_t create_endpoint(const uct_ep_params_t* parameters, uct_ep_h* endpoi
   });
 }
 
-constexpr abi::InternalOperations kInternalOperations {
-#if SKUA_UCX_SINCE(20)
-  .iface_query_v2 = uct_iface_base_query_v2,
-#endif
-  .iface_estimate_perf = estimate, .iface_vfs_refresh = [](uct_iface_h) {},
-#if UCT_VERNO_MINOR == 20
-  .iface_mem_element_pack = Unsupported(),
-#endif
-  .ep_query = Unsupported(), .ep_invalidate = Unsupported(), .ep_connect_to_ep_v2 = Unsupported(),
-  .iface_is_reachable_v2 = reaches, .ep_is_connected = is_connected,
-#if SKUA_UCX_SINCE(20)
-  .ep_get_device_ep = Unsupported(),
-#endif
-#if SKUA_UCX_SINCE(22)
-  .ep_put_sgl_zcopy = Unsupported(),
-#endif
+constexpr abi::InternalOperations kInternalOperations{
+    .iface_query_v2 = uct_iface_base_query_v2,
+    .iface_estimate_perf = estimate,
+    .iface_vfs_refresh = [](uct_iface_h) {},
+    .ep_query = Unsupported(),
+    .ep_invalidate = Unsupported(),
+    .ep_connect_to_ep_v2 = Unsupported(),
+    .iface_is_reachable_v2 = reaches,
+    .ep_is_connected = is_connected,
+    .ep_get_device_ep = Unsupported(),
+    .ep_put_sgl_zcopy = Unsupported(),
 };
 
 void add_addressing(uct_iface_ops_t& ops) {
@@ -178,7 +170,7 @@ Interface::Interface(const InterfaceArguments& arguments, const uct_iface_ops_t&
   ops.iface_progress_disable = [](uct_iface_h interface, unsigned flags) {
     self(interface).set_progress(0, flags);
   };
-  internal_ops = &kInternalOperations;
+  internal_ops = in_running_layout(kInternalOperations);
   md = arguments.domain;
   worker = arguments.worker;
   for (abi::MessageHandler& handler : am) handler = {drop_message, nullptr, UCT_CB_FLAG_ASYNC};

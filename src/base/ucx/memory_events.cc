@@ -6,24 +6,35 @@
 
 #include <cstdio>
 
-#include "base/result.h"
-
-#if SKUA_UCX_SINCE(22)
-// An older UCX must still load this library, to be told that it is the wrong one.
-#pragma weak ucs_topo_find_device_by_bus_id_and_user_value
-#endif
+#include "base/ucx/older.h"
+#include "base/ucx/version.h"
 
 namespace skua::ucx {
 namespace {
 
+std::uint8_t flags_of(const MemoryRange& range) { return range.registrable ? abi::kMemoryIsRegistrable : 0; }
+
 void remember(const MemoryRange& range) {
   const auto* base = reinterpret_cast<const void*>(range.base);
-#if SKUA_UCX_SINCE(22)
-  ucs_memtype_cache_update(base, range.length, range.type, range.device,
-                           range.registrable ? UCS_MEM_FLAG_REGISTRABLE : 0);
-#else
-  ucs_memtype_cache_update(base, range.length, range.type, range.device);
-#endif
+  if (runs_since(22)) {
+    update_memtype_cache(base, range.length, to_running(range.type), range.device, flags_of(range));
+  } else {
+    update_memtype_cache_until21(base, range.length, to_running(range.type), range.device);
+  }
+}
+
+// A wheel may have renamed the module, and another UCX in the process may have one of its own.
+bool has_hook_module(const std::string& vendor) {
+  const std::string name = "ucm_" + vendor;
+  for (const std::string& file : loaded_libraries(name)) {
+    if (file.find(name, file.rfind('/') + 1) == std::string::npos) break;
+    void* module = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (module == nullptr) continue;
+    const bool ours = dlsym(module, "ucm_event_dispatch") == reinterpret_cast<void*>(&ucm_event_dispatch);
+    dlclose(module);
+    if (ours) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -32,7 +43,7 @@ void report_free(const MemoryRange& range) {
   ucm_event_t event{};
   event.mem_type.address = reinterpret_cast<void*>(range.base);
   event.mem_type.size = range.length;
-  event.mem_type.mem_type = range.type;
+  event.mem_type.mem_type = to_running(range.type);
   ucm_event_enter();
   ucm_event_dispatch(UCM_EVENT_MEM_TYPE_FREE, &event);
   ucm_event_leave();
@@ -40,17 +51,13 @@ void report_free(const MemoryRange& range) {
 
 void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes) {
   const auto wanted = [&](std::uint64_t field) { return (attributes.field_mask & field) != 0; };
-  if (wanted(UCT_MD_MEM_ATTR_FIELD_MEM_TYPE)) attributes.mem_type = range.type;
+  if (wanted(UCT_MD_MEM_ATTR_FIELD_MEM_TYPE)) attributes.mem_type = to_running(range.type);
   if (wanted(UCT_MD_MEM_ATTR_FIELD_SYS_DEV)) attributes.sys_dev = range.device;
   if (wanted(UCT_MD_MEM_ATTR_FIELD_BASE_ADDRESS))
     attributes.base_address = reinterpret_cast<void*>(range.base);
   if (wanted(UCT_MD_MEM_ATTR_FIELD_ALLOC_LENGTH)) attributes.alloc_length = range.length;
-#if SKUA_UCX_SINCE(22)
-  if (abi::has_field(attributes.field_mask, abi::FlaggedMemoryAttributes::kFlags)) {
-    static_cast<abi::FlaggedMemoryAttributes&>(attributes).mem_flags =
-        range.registrable ? UCS_MEM_FLAG_REGISTRABLE : 0;
-  }
-#endif
+  if (runs_since(22) && abi::has_field(attributes.field_mask, abi::FlaggedMemoryAttributes::kFlags))
+    static_cast<abi::FlaggedMemoryAttributes&>(attributes).mem_flags = flags_of(range);
   remember(range);
 }
 
@@ -63,9 +70,7 @@ bool hooks_are_live(const std::string& vendor) {
   // UCX reports success in any mode, but only patched code sees calls through dlsym or a static CUDA runtime.
   if (vendor == "cuda" && !abi::has_field(ucm_global_opts.cuda_hook_modes, UCM_MMAP_HOOK_BISTRO))
     return false;
-  void* module = dlopen(fmt::format("libucm_{}.so.0", vendor).c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  if (module != nullptr) dlclose(module);
-  return module != nullptr;
+  return has_hook_module(vendor);
 }
 
 void disable_memory_type_cache() {
@@ -83,12 +88,10 @@ ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index) 
     return UCS_SYS_DEVICE_ID_UNKNOWN;
   }
   ucs_sys_device_t device = UCS_SYS_DEVICE_ID_UNKNOWN;
-#if SKUA_UCX_SINCE(22)
-  if (ucs_topo_find_device_by_bus_id_and_user_value(&bus, index, &device) != UCS_OK)
-    return UCS_SYS_DEVICE_ID_UNKNOWN;
-#else
-  if (ucs_topo_find_device_by_bus_id(&bus, &device) != UCS_OK) return UCS_SYS_DEVICE_ID_UNKNOWN;
-#endif
+  const ucs_status_t status = runs_since(22)
+                                  ? ucs_topo_find_device_by_bus_id_and_user_value(&bus, index, &device)
+                                  : ucs_topo_find_device_by_bus_id(&bus, &device);
+  if (status != UCS_OK) return UCS_SYS_DEVICE_ID_UNKNOWN;
   ucs_topo_sys_device_set_name(device, fmt::format("GPU{}", index).c_str(), kNamePriority);
   return device;
 }

@@ -75,10 +75,7 @@ ucs_status_t open_interface(abi::Domain* domain, uct_worker_h worker, const uct_
   });
 }
 
-ucs_status_t unpack_key(abi::Component* component, const void* packed,
-#if SKUA_UCX_SINCE(19)
-                        const void* /*parameters*/,
-#endif
+ucs_status_t unpack_key(abi::Component* component, const void* packed, const void* /*parameters*/,
                         uct_rkey_t* key, void** handle) {
   return guarded([&] {
     const Plugin& plugin = plugin_of(component);
@@ -111,6 +108,12 @@ void register_component(const Plugin& plugin) {
   component.md_open = open_domain;
   component.cm_open = Unsupported();
   component.rkey_unpack = unpack_key;
+  if (!runs_since(19)) {
+    component.rkey_unpack_until18 = [](abi::Component* self, const void* packed, uct_rkey_t* key,
+                                       void** handle) {
+      return unpack_key(self, packed, nullptr, key, handle);
+    };
+  }
   component.rkey_ptr = Unsupported();
   component.rkey_release = release_key;
   component.rkey_compare = compare_keys;
@@ -134,7 +137,7 @@ void register_component(const Plugin& plugin) {
 
 bool ucx_fits() {
   static const bool fits = [] {
-    const auto running = running_version();
+    const auto& running = running_version();
     const Result<> checked = running ? check_version(*running) : running.error();
     if (!checked) log::report(checked.error(), log::Level::warn);
     return bool(checked);

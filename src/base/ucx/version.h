@@ -1,19 +1,22 @@
 #pragma once
 
 #include <string>
-#include <string_view>
 
 #include "base/result.h"
+#include "base/ucx/instance.h"
 
+// The UCX that this copy of skua is bound to. One build serves several versions, whichever headers it had.
 namespace skua::ucx {
 
-// The version of the UCX that skua was built for: "1.22.0".
-std::string_view built_version();
+const Result<Instance>& bound_instance();
 
-// The version of the UCX in this process.
-Result<std::string> running_version();
+// "1.22.0"
+const Result<std::string>& running_version();
 
-// The private ABI changes between minor versions. The error says what to do.
-Result<> check_version(std::string_view running);
+// Whether that is UCX 1.`minor` or later.
+bool runs_since(int minor);
 
 }  // namespace skua::ucx
+
+// An address in that UCX's libuct, for the loader.
+extern "C" const void* skua_core_libuct() noexcept;

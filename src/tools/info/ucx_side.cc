@@ -67,7 +67,7 @@ PluginAnswer load_plugin(const std::string& name, const std::vector<std::string>
   }
   if (answer.path.empty() || !start) return answer;
   // libskua, preloaded by skua_run, serves where UCX searches no folders.
-  if (!searches_folders(std::string(ucx::built_version()))) answer.on_ucx_path = false;
+  if (!searches_folders(*ucx::running_version())) answer.on_ucx_path = false;
   if (dlopen(answer.path.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) answer.on_ucx_path = true;
 
   const auto library = Library::open(answer.path.c_str());
@@ -86,7 +86,7 @@ PluginAnswer load_plugin(const std::string& name, const std::vector<std::string>
 
 UcxAnswer load_plugins() {
   UcxAnswer answer;
-  const auto running = ucx::running_version();
+  const auto& running = ucx::running_version();
   if (running) answer.version = *running;
   if (const Result<> fits = running ? ucx::check_version(*running) : running.error(); !fits)
     answer.version_error = fits.error().message;

@@ -3,7 +3,7 @@
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
-check_output "abi.h agrees with UCX's debug information" ' [0-9]{3} comparisons, 0 faults' make -sC "$build" check-abi
+check_output "abi.h agrees with UCX's debug information" ' [0-9]{4} comparisons, 0 faults' make -sC "$build" check-abi
 
 # One run for all of them; each line is an edit of abi.h, and what the check must then say.
 while IFS='#' read -r edit complaint; do
@@ -71,9 +71,9 @@ check_output "configure finds UCX by pkg-config" "built for UCX $(pkg-config --m
 unknown_ucx() {
     mkdir -p "$scratch/ucx"/{lib,include/uct/api}
     touch "$scratch/ucx/lib/libucp.so"
-    echo '#define UCT_VERNO_STRING "1.21.0"' >"$scratch/ucx/include/uct/api/version.h"
+    echo '#define UCT_VERNO_STRING "1.17.0"' >"$scratch/ucx/include/uct/api/version.h"
     configure --with-ucx=../ucx
 }
-check_fails "configure refuses a UCX whose ABI is unknown" 'found UCX 1.21.0.*1.18, 1.19, 1.20 and 1.22' unknown_ucx
+check_fails "configure refuses a UCX whose ABI is unknown" 'found UCX 1.17.0.*1.18 to 1.22' unknown_ucx
 check_fails "configure refuses a folder without the vendor's headers" 'with-cuda: no .cuda.h not found' \
     configure --with-cuda="$scratch"
