@@ -27,6 +27,7 @@ libuct_skuashm_la_SOURCES = \
 	src/tl/shm/endpoint.cc src/tl/shm/endpoint.h \
 	src/tl/shm/format.cc src/tl/shm/format.h \
 	src/tl/shm/interface.cc src/tl/shm/interface.h \
+	src/tl/shm/listener.cc src/tl/shm/listener.h \
 	src/tl/shm/plugin.cc \
 	src/tl/shm/ring.h \
 	src/tl/shm/segment.cc src/tl/shm/segment.h \

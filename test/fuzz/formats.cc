@@ -55,6 +55,8 @@ void try_message(Bytes input) {
 void try_address(Bytes input) {
   const auto name = shm::decode_address(input);
   if (accepted(name)) SKUA_REQUIRE(same(shm::encode_address(*name), input));
+  const auto location = shm::decode_location(input);
+  if (accepted(location)) SKUA_REQUIRE(same(shm::encode(*location), input));
 }
 
 void try_notice(Bytes input) {

@@ -155,7 +155,7 @@ Result<> Connection::take_hello(const Socket::Received& received) {
 
 Result<> Connection::introduce() {
   if (!socket_) {
-    auto socket = Socket::connect(peer_);
+    auto socket = interface_.listener().connect(peer_);
     SKUA_TRY(socket);
     SKUA_TRY(interface_.events().watch(socket->fd(), this));
     socket_ = std::move(*socket);

@@ -6,7 +6,7 @@ namespace skua::shm {
 namespace {
 
 // It covers the layout of the rings and the segment too.
-constexpr std::byte kVersion{1};
+constexpr std::byte kVersion{2};
 constexpr std::byte kNoticeMagic{'S'};
 
 Error foreign(const char* what, std::byte version) {
@@ -14,7 +14,28 @@ Error foreign(const char* what, std::byte version) {
               what, std::to_integer<int>(version), std::to_integer<int>(kVersion));
 }
 
+Result<> check_address(std::span<const std::byte> bytes, std::size_t size) {
+  if (!bytes.empty() && bytes[0] != kVersion) return foreign("address", bytes[0]);
+  if (bytes.size() == size) return {};
+  return fail(UCS_ERR_INVALID_PARAM, "a skua_shm address has {} bytes, not {}", bytes.size(), size);
+}
+
 }  // namespace
+
+std::array<std::byte, Location::kSize> encode(const Location& location) {
+  std::array<std::byte, Location::kSize> bytes{kVersion};
+  store_le(&bytes[1], location.host);
+  store_le(&bytes[9], location.network);
+  store_le(&bytes[13], location.user);
+  store_le(&bytes[17], location.folder);
+  return bytes;
+}
+
+Result<Location> decode_location(std::span<const std::byte> bytes) {
+  SKUA_TRY(check_address(bytes, Location::kSize));
+  return Location{load_le<std::uint64_t>(&bytes[1]), load_le<std::uint32_t>(&bytes[9]),
+                  load_le<std::uint32_t>(&bytes[13]), load_le<std::uint64_t>(&bytes[17])};
+}
 
 std::array<std::byte, kAddressSize> encode_address(std::uint64_t name) {
   std::array<std::byte, kAddressSize> bytes{kVersion};
@@ -23,10 +44,7 @@ std::array<std::byte, kAddressSize> encode_address(std::uint64_t name) {
 }
 
 Result<std::uint64_t> decode_address(std::span<const std::byte> bytes) {
-  if (!bytes.empty() && bytes[0] != kVersion) return foreign("address", bytes[0]);
-  if (bytes.size() != kAddressSize) {
-    return fail(UCS_ERR_INVALID_PARAM, "a skua_shm address has {} bytes, not {}", bytes.size(), kAddressSize);
-  }
+  SKUA_TRY(check_address(bytes, kAddressSize));
   return load_le<std::uint64_t>(&bytes[1]);
 }
 

@@ -10,7 +10,22 @@
 // skua_shm's addresses, and what its sockets carry. docs/architecture.md has the layouts.
 namespace skua::shm {
 
-// A device address names the processes that can reach each other, and an interface address one worker.
+// The device address: what decides whether two processes can reach each other.
+struct Location {
+  static constexpr std::size_t kSize = 25;
+
+  std::uint64_t host = 0;     // changes with each boot
+  std::uint32_t network = 0;  // the namespace
+  std::uint32_t user = 0;
+  std::uint64_t folder = 0;  // of UCX_SKUA_SHM_DIR; 0 for none
+
+  bool operator==(const Location&) const = default;
+};
+
+std::array<std::byte, Location::kSize> encode(const Location& location);
+Result<Location> decode_location(std::span<const std::byte> bytes);
+
+// The interface address, which names one worker.
 inline constexpr std::size_t kAddressSize = 9;
 std::array<std::byte, kAddressSize> encode_address(std::uint64_t name);
 Result<std::uint64_t> decode_address(std::span<const std::byte> bytes);

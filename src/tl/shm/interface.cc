@@ -40,10 +40,9 @@ Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArgu
   auto events = wire::Events::open();
   SKUA_TRY(events);
   auto interface = std::make_unique<Interface>(arguments, std::move(*events));
-  auto listener = Socket::listen(interface->name_);
-  SKUA_TRY(listener);
-  interface->listener_ = std::move(*listener);
-  SKUA_TRY(interface->events().watch(interface->listener_.fd(), &interface->listener_));
+  Listener& listener = interface->listener_;
+  SKUA_TRY(listener.listen(interface->name_, interface->registry().settings().shm_dir));
+  for (const int fd : listener.fds()) SKUA_TRY(interface->events().watch(fd, &listener));
   return std::unique_ptr<ucx::Interface>(std::move(interface));
 }
 
@@ -53,7 +52,6 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
           {.open = [this] { return Result<transfer::Pool*>(&segment_->pool()); }, .shared = true}),
       offer_(domain().role(), arguments.parameters),
       name_(wire::name_with_role(random_bits(), offer_.role())),
-      neighbourhood_(neighbourhood()),
       spare_(any_descriptor()) {}
 
 Interface::~Interface() {
@@ -77,7 +75,8 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
   cap.put.max_iov = cap.get.max_iov = 1;
   cap.am.opt_zcopy_align = cap.put.opt_zcopy_align = cap.get.opt_zcopy_align = 1;
   cap.am.align_mtu = cap.put.align_mtu = cap.get.align_mtu = 1;
-  attributes.device_addr_len = attributes.iface_addr_len = kAddressSize;
+  attributes.device_addr_len = Location::kSize;
+  attributes.iface_addr_len = kAddressSize;
   advertise_costs(offer_, registry().settings(), attributes);  // last: it takes flags away
 }
 
@@ -86,7 +85,7 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
 }
 
 void Interface::write_device_address(uct_device_addr_t* address) const {
-  std::memcpy(address, encode_address(neighbourhood_).data(), kAddressSize);
+  std::memcpy(address, encode(listener_.location()).data(), Location::kSize);
 }
 
 void Interface::write_address(uct_iface_addr_t* address) const {
@@ -94,9 +93,7 @@ void Interface::write_address(uct_iface_addr_t* address) const {
 }
 
 Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
-  const auto theirs = read_address(peer.device, peer.device_length);
-  SKUA_TRY(theirs);
-  if (*theirs != neighbourhood_) return fail(UCS_ERR_UNREACHABLE, "another host, network namespace or user");
+  SKUA_TRY(listener_.reaches(peer, domain().carries_host()));
   if (peer.interface == nullptr) return {};
   const auto worker = read_address(peer.interface, peer.interface_length);
   SKUA_TRY(worker);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "tl/shm/connection.h"
+#include "tl/shm/listener.h"
 #include "tl/wire/interface.h"
 
 namespace skua::shm {
@@ -31,6 +32,7 @@ class Interface final : public wire::Interface {
 
   // For connections.
   std::uint64_t name() const { return name_; }
+  const Listener& listener() const { return listener_; }
   int segment_fd() const { return segment_->fd(); }
   Result<std::shared_ptr<Segment>> segment_of(std::uint64_t peer, const FileDescriptor& fd);
   void poll_ring_of(Connection& connection);
@@ -50,8 +52,7 @@ class Interface final : public wire::Interface {
 
   const wire::Offer offer_;
   const std::uint64_t name_;
-  const std::uint64_t neighbourhood_;
-  Socket listener_;
+  Listener listener_;
   FileDescriptor spare_;  // given up to say no when descriptors run out
   std::shared_ptr<Segment> segment_;
   Doorbell* doorbell_ = nullptr;

@@ -3,9 +3,7 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/un.h>
-#include <ucs/sys/uid.h>
 
-#include <bit>
 #include <cerrno>
 #include <cstring>
 
@@ -14,10 +12,10 @@ namespace {
 
 constexpr std::size_t kMaxDescriptors = 2;
 
-struct Name {
-  explicit Name(std::uint64_t worker) {
-    const std::string text = fmt::format("skua-shm-{:016x}", worker);
-    length = offsetof(sockaddr_un, sun_path) + 1 + text.copy(address.sun_path + 1, text.size());
+struct Address {
+  explicit Address(const std::string& name)
+      : length(offsetof(sockaddr_un, sun_path) + name.copy(address.sun_path, sizeof address.sun_path - 1)) {
+    if (name.starts_with('@')) address.sun_path[0] = '\0';
   }
   const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&address); }
 
@@ -54,37 +52,35 @@ std::vector<FileDescriptor> descriptors_in(msghdr& header) {
 
 }  // namespace
 
-std::uint64_t neighbourhood() {
-  struct stat network {};
-  if (stat("/proc/thread-self/ns/net", &network) != 0) stat("/proc/self/ns/net", &network);
-  std::uint64_t hash = ucs_get_system_id();
-  for (const std::uint64_t part : {std::uint64_t{network.st_ino}, std::uint64_t{geteuid()}}) {
-    hash = (std::rotl(hash, 23) ^ part) * 0x9e3779b97f4a7c15;
-  }
-  return hash;
-}
-
 Result<Socket> Socket::open() {
   Socket made(socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
   if (!made) return system_failure("socket", errno);
   return made;
 }
 
-Result<Socket> Socket::listen(std::uint64_t worker) {
+Result<Socket> Socket::listen(const std::string& name) {
   auto made = open();
   SKUA_TRY(made);
-  const Name name(worker);
-  if (bind(made->fd(), name.get(), name.length) != 0) return system_failure("bind", errno);
+  const Address address(name);
+  fchmod(made->fd(), S_IRUSR | S_IWUSR);  // bind gives this mode to the file
+  if (bind(made->fd(), address.get(), address.length) != 0) return system_failure("bind", errno);
   if (::listen(made->fd(), SOMAXCONN) != 0) return system_failure("listen", errno);
   return made;
 }
 
-Result<Socket> Socket::connect(std::uint64_t worker) {
+bool Socket::is_abandoned(const std::string& name) {
+  // A live socket turns one of another type away with EPROTOTYPE.
+  const FileDescriptor other(socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+  const Address address(name);
+  return other && ::connect(other.get(), address.get(), address.length) != 0 && errno == ECONNREFUSED;
+}
+
+Result<Socket> Socket::connect(const std::string& name) {
   auto made = open();
   SKUA_TRY(made);
-  const Name name(worker);
-  if (::connect(made->fd(), name.get(), name.length) != 0) {
-    return errno == ECONNREFUSED ? peer_is_gone() : system_failure("connect", errno);
+  const Address address(name);
+  if (::connect(made->fd(), address.get(), address.length) != 0) {
+    return errno == ECONNREFUSED || errno == ENOENT ? peer_is_gone() : system_failure("connect", errno);
   }
   if (!made->is_same_user()) return fail(UCS_ERR_REJECTED, "the peer's socket belongs to another user");
   return made;

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "base/private_descriptor.h"
@@ -10,11 +10,8 @@
 
 namespace skua::shm {
 
-// Equal in the processes that can connect: same boot, same network namespace, same user.
-std::uint64_t neighbourhood();
-
-// A Unix socket in the abstract namespace, which leaves no file behind. It never blocks. It passes the
-// shared memory, wakes a sleeper, and by hanging up tells of a death.
+// A Unix socket that never blocks. It passes the shared memory, wakes a sleeper, and by hanging up tells of a
+// death. Its name is a path, or "@" and a name in the abstract namespace.
 class Socket {
  public:
   struct Received {
@@ -23,10 +20,13 @@ class Socket {
   };
 
   Socket() = default;
-  static Result<Socket> listen(std::uint64_t worker);
+  static Result<Socket> listen(const std::string& name);
+
+  // Whether the socket that made this file has closed. A live one notices nothing.
+  static bool is_abandoned(const std::string& name);
 
   // These two fail with EAGAIN where a later try may work. An accepted socket may be another user's.
-  static Result<Socket> connect(std::uint64_t worker);
+  static Result<Socket> connect(const std::string& name);
   Result<Socket> accept() const;
   bool is_same_user() const;
 

@@ -31,7 +31,7 @@ void expect_only_whole(std::span<const std::byte> good, std::size_t version_at, 
   bytes.emplace_back();
   EXPECT_FALSE(decode(bytes));
   bytes.pop_back();
-  bytes[version_at] = std::byte{2};
+  bytes[version_at] ^= std::byte{3};
   EXPECT_FALSE(decode(bytes));
 }
 
@@ -136,11 +136,16 @@ TEST(Formats, StagingMessages) {
 
 TEST(Formats, SharedMemoryAddressesAndNotices) {
   const auto address = shm::encode_address(0x1122334455667788);
-  EXPECT_EQ(hex(address), "018877665544332211");
+  EXPECT_EQ(hex(address), "028877665544332211");
   expect_only_whole(address, 0, shm::decode_address);
 
+  const shm::Location location{0x11, 0x22, 0x33, 0x44};
+  EXPECT_EQ(hex(encode(location)), "02110000000000000022000000330000004400000000000000");
+  EXPECT_EQ(*shm::decode_location(encode(location)), location);
+  expect_only_whole(encode(location), 0, shm::decode_location);
+
   const shm::Notice notice{shm::Notice::Kind::welcome, 0x0102, 0xaabb};
-  EXPECT_EQ(hex(encode(notice)), "5301020002010000bbaa000000000000");
+  EXPECT_EQ(hex(encode(notice)), "5302020002010000bbaa000000000000");
   EXPECT_EQ(*shm::decode_notice(encode(notice)), notice);
   expect_only_whole(encode(notice), 1, shm::decode_notice);
 }
