@@ -19,7 +19,7 @@ namespace skua::perftest {
 namespace {
 
 // A frame is little-endian words (the magic, the kind, two lengths, the message's own), then its bytes.
-constexpr std::uint64_t kMagic = 0x3166'7270'6175'6b73;  // "skuaprf1"
+constexpr std::uint64_t kMagic = 0x3266'7270'6175'6b73;  // "skuaprf2"
 constexpr std::size_t kWord = sizeof(std::uint64_t);
 constexpr std::size_t kHeaderWords = 4;
 constexpr std::uint64_t kMaxLength = 1 << 20;

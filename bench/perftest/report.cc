@@ -46,7 +46,8 @@ std::string routes_text(const RouteBytes& bytes) {
   std::string text;
   for (std::size_t i = 0; i < bytes.size(); ++i) {
     if (bytes[i] == 0) continue;
-    text += fmt::format("{}{} {:.3g}%", text.empty() ? "" : ", ", kRouteNames[i], 100 * (bytes[i] / total));
+    text += fmt::format("{}{} {:.3g}%", text.empty() ? "" : ", ", name_of(static_cast<Route>(i)),
+                        100 * (bytes[i] / total));
   }
   return text.empty() ? "-" : text;
 }
@@ -69,7 +70,8 @@ std::string json_line(const Case& setup, const Outcome& outcome, bool compute) {
   line["messages_per_s"] = six_digits(rates.messages_per_s);
   line["verified"] = setup.verify;
   line["max_rss_mib"] = six_digits(rates.rss_mib);
-  for (std::size_t i = 0; i < kRouteNames.size(); ++i) line["bytes"][kRouteNames[i]] = outcome.bytes[i];
+  for (std::size_t i = 0; i < outcome.bytes.size(); ++i)
+    line["bytes"][name_of(static_cast<Route>(i))] = outcome.bytes[i];
   if (compute) line["compute_speed"] = six_digits(outcome.compute_speed);
   return line.dump() + '\n';
 }

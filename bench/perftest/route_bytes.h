@@ -4,23 +4,27 @@
 
 #include <array>
 #include <cstdint>
-#include <string_view>
+
+#include "base/counters.h"
 
 // What skua's wires have carried in this process, read without linking skua.
 namespace skua::perftest {
 
-inline constexpr std::array<std::string_view, 4> kRouteNames = {"dmabuf", "peermem", "staged", "host"};
-using RouteBytes = std::array<std::uint64_t, kRouteNames.size()>;
+// By Route.
+using RouteBytes = std::array<std::uint64_t, static_cast<std::size_t>(Route::relay) + 1>;
 
 // All zero in a process without skua.
 inline RouteBytes bytes_so_far() {
-  RouteBytes bytes{};
+  std::array<std::uint64_t, kCounterCount> totals{};
   if (void* core = dlopen("libskuacore.so.0", RTLD_LAZY | RTLD_NOLOAD)) {
     using Read = void (*)(std::uint64_t*, std::size_t);
     if (auto read = reinterpret_cast<Read>(dlsym(core, "skua_core_read_counters")))
-      read(bytes.data(), bytes.size());
+      read(totals.data(), totals.size());
     dlclose(core);
   }
+  RouteBytes bytes{};
+  for (std::size_t i = 0; i < bytes.size(); ++i)
+    bytes[i] = totals[static_cast<std::size_t>(bytes_counter(static_cast<Route>(i)))];
   return bytes;
 }
 

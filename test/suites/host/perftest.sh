@@ -25,7 +25,7 @@ figures_agree() {
         [r["size"] for r in rows] == [1024, 2048, 4096] * 7 and all(
             list(r) == ["test", "size", "iterations", "latency_us_p50", "bandwidth_gb_s", "messages_per_s",
                         "verified", "max_rss_mib", "bytes"]
-            and r["bytes"] == {"dmabuf": 0, "peermem": 0, "staged": 0, "host": 0}
+            and r["bytes"] == {"dmabuf": 0, "peermem": 0, "staged": 0, "host": 0, "ipc": 0, "relay": 0}
             and not r["verified"] and r["latency_us_p50"] > 0 and r["max_rss_mib"] > 1
             and abs(r["messages_per_s"] * r["size"] / 1e9 / r["bandwidth_gb_s"] - 1) < 1e-4 for r in rows)'
 }

@@ -37,7 +37,7 @@ done
 check_output "merely loaded, it takes the GPU traffic" '"staged":3145728,"host":0' transfer -t tag_bw -m cuda -s 1M
 host_traffic() {
     transfer -t all -m host -s 8,1M >"$scratch/rows"
-    (($(grep -c '"staged":0,"host":0}' "$scratch/rows") == 14))
+    (($(grep -c '"staged":0,"host":0,"ipc":0,"relay":0}' "$scratch/rows") == 14))
 }
 check "merely loaded, it takes no host traffic" host_traffic
 beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M; }
