@@ -9,6 +9,7 @@
 #include "base/log.h"
 #include "base/ucx/boundary.h"
 #include "base/ucx/version.h"
+#include "md/gpu/vendor_table.h"
 
 namespace skua::api {
 namespace {
@@ -37,7 +38,7 @@ bool load_plugins() {
   const std::string folder = plugin_folder();
   bool any = false;
   bool all = true;
-  for (const char* name : {"cuda", "rocm", "rc", "shm"}) {
+  for (const std::string& name : md::plugin_names()) {
     const Result<bool> loaded = load_plugin(fmt::format("{}libuct_skua{}.so.0", folder, name));
     if (!loaded) log::report(loaded.error(), log::Level::warn);
     all = all && loaded;

@@ -39,12 +39,11 @@ std::optional<md::Range> range_of(const void* address, std::size_t length) {
   return md::Range{begin, begin + length};
 }
 
+// skua_memory_type_t has the values of ucs_memory_type_t.
 skua_memory_type_t type_of(const md::Allocation& allocation) {
   const bool managed = allocation.kind == md::MemoryKind::managed;
-  if (md::vendor_of(*allocation.runtime).device_type == UCS_MEMORY_TYPE_CUDA) {
-    return managed ? SKUA_MEMORY_CUDA_MANAGED : SKUA_MEMORY_CUDA;
-  }
-  return managed ? SKUA_MEMORY_ROCM_MANAGED : SKUA_MEMORY_ROCM;
+  const md::Vendor& vendor = md::vendor_of(*allocation.runtime);
+  return static_cast<skua_memory_type_t>(managed ? vendor.managed_type : vendor.device_type);
 }
 
 struct Trial {

@@ -6,6 +6,7 @@ libskuacore_la_SOURCES += \
 	src/md/gpu/blocking_copier.cc src/md/gpu/blocking_copier.h \
 	src/md/gpu/bounce_buffer.cc src/md/gpu/bounce_buffer.h \
 	src/md/gpu/shared_pins.cc src/md/gpu/shared_pins.h \
+	src/md/gpu/vendor_table.cc src/md/gpu/vendor_table.h \
 	src/md/gpu/symbols.h
 
 # Each vendor's Runtime, for its plugin and for programs that ask the drivers themselves.

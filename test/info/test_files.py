@@ -44,6 +44,7 @@ class HostileFiles(Case):
                     ("not a kernel config", b"# Busybox version: 1.36\nCONFIG_HAVE_DOT_CONFIG=y\n"),
                     ("cut short", OFF[:OFF.index("CONFIG_PCI")].encode()),
                     ("cut short", OFF[:OFF.index("P2PDMA")].encode()),
+                    ("not text in ASCII or UTF-8", OFF.encode("utf-16")), ("not text", OFF.encode("utf-16-be")),
                     ("larger than 64 MiB", gzip.compress(b"#" * (1 << 20)) * 4000)]
         for words, spoil in self.damages() + [(w, lambda file, d=d: file.write_bytes(d)) for w, d in contents]:
             with self.subTest(words):
@@ -153,13 +154,19 @@ class Snapshots(Case):
         self.assertEqual(done.returncode, 2)
         self.assertIn("format 2", done.stderr)
 
-    def test_a_damaged_manifest_leaves_the_files(self):
+    def test_a_damaged_manifest_is_an_error_with_its_cause(self):
         self.host.good_amd()
-        for text in ["", "{", "[" * 100000, '{"format": 1, "answers": {"drivers": 7}}',
-                     '{"format": 1, "settings": {"routes": ["host"]}}']:
-            self.host.write("skua-snapshot.json", text)
-            report = self.judge()
-            self.assertEqual((report["pairs"][0]["route"], report["skipped"][0]["path"]), ("dmabuf", "/skua-snapshot.json"))
+        for text, words in [("", "end of input"), ('{"format": 1,\n}', "line 2, column 1"), ("[" * 100000, "too deeply"),
+                            ("{}", "'format' not found"), ('{"format": 1, "answers": {"drivers": 7}}', "number"),
+                            ('{"format": 1, "settings": {"routes": ["host"]}}', "unknown value"), (None, "a FIFO")]:
+            file = self.host.place("skua-snapshot.json")
+            os.mkfifo(file) if text is None else file.write_text(text)
+            done = skua_info("--root", self.host.root)
+            self.assertEqual((done.returncode, done.stdout), (2, ""), words)
+            self.assertRegex(done.stderr, f"skua-snapshot.json.*{words}")
+
+    def test_a_folder_that_is_no_host_is_not_a_host_without_gpus(self):
+        self.assertIn("/sys/bus/pci/devices is missing", report_of("--root", self.folder())["problems"][0]["text"])
 
     def test_format_1_opens_for_ever(self):
         """Never replace the archive: users hold snapshots like it."""

@@ -47,9 +47,8 @@ class KernelEvidence(Case):
         text = config(move_notify=False)
         middle = len(text) // 2
         forms = {"crlf": text.replace("\n", "\r\n").encode(), "cr": text.replace("\n", "\r").encode(),
-                 "bom": text.encode("utf-8-sig"), "utf-16": text.encode("utf-16"), "utf-16-be": text.encode("utf-16-be"),
+                 "bom": text.encode("utf-8-sig"),
                  "no last newline": text.rstrip().encode(), "blanks": text.replace("\n", " \t\n  ").encode(),
-                 "gzip of utf-16": gzip.compress(text.encode("utf-16")),
                  "two gzip members": gzip.compress(text[:middle].encode()) + gzip.compress(text[middle:].encode()),
                  "padded gzip": gzip.compress(text.encode()) + bytes(512)}
         self.host.kernel("6.16.3")
@@ -226,7 +225,84 @@ class NvidiaRoutes(Case):
         self.assertEqual(skua_info("--root", self.host.root, "--require", "zero-copy").returncode, 1)
 
 
+class SecondGpus(Case):
+    """Beside an NVIDIA GPU that takes dma-buf."""
+
+    SECOND = "pci0000:00/0000:00:08.1/0000:c1:00.0"
+    CUDA = {"vendor": "cuda", "devices": [{"name": "Big", "pci_address": GPU, "exports_dmabuf": True}]}
+
+    def setUp(self):
+        super().setUp()
+        self.host.nic("mlx5_0")
+        self.host.nvidia_gpu()
+
+    def expect(self, status, problem, left_out):
+        report = self.judge()
+        self.assertEqual((codes(report["problems"]), report["gpus"][1]["left_out"]), ([problem], left_out))
+        done = skua_info("--root", self.host.root, "--require", "zero-copy")
+        self.assertEqual(done.returncode, status)
+        return done.stdout
+
+    def test_one_that_drives_the_screen(self):
+        failed = {"vendor": "rocm", "error": "no runtime"}
+        without_plugin = {"tls": "skua_cuda,skua_rc", "plugins": [{"name": "rocm"}]}
+        self.host.amd_gpu(path=self.SECOND, bar=256 << 20)
+        for answers in [{"drivers": [self.CUDA, failed]}, {"drivers": [self.CUDA], "ucx": without_plugin}]:
+            self.host.answers(**answers)
+            self.assertNotIn("ROCm", self.expect(0, "gpu-display-only", "display"))
+        self.host.answers(drivers=[self.CUDA, failed])
+        for accelerator in [0x120000, 0x038000]:
+            self.host.amd_gpu(path=self.SECOND, kind=accelerator)
+            self.assertIn("install ROCm", self.expect(1, "gpu-runtime-failed", None))
+
+    def test_one_that_another_driver_holds(self):
+        for driver in [None, "nouveau", "vfio-pci"]:
+            self.host.nvidia_gpu(path=self.SECOND, driver=driver)
+            for drivers in [[self.CUDA], []]:
+                self.host.answers(drivers=drivers)
+                text = self.expect(0, "gpu-wrong-driver", "other-driver")
+                self.assertIn(f"bound to {driver or 'no driver'}", text)
+                self.assertNotIn("VISIBLE_DEVICES", text)
+
+
+class Trials(Case):
+    def judge_trials(self, **by_route):
+        self.host.nic("mlx5_0")
+        self.host.nvidia_gpu()
+        self.host.answers(drivers=[{"vendor": "cuda", "devices": [{"name": "Big", "pci_address": GPU}]}],
+                          trials=[{"vendor": "cuda", "nic": "mlx5_0:1", "route": route} | trial
+                                  for route, trial in by_route.items()])
+        return skua_info("--root", self.host.root).stdout
+
+    def test_the_header_shows_what_a_trial_has_used(self):
+        text = self.judge_trials(dmabuf={"outcome": "refused", "errno": 95}, peermem={"outcome": "verified"})
+        self.assertIn("peer memory yes (a trial)", text)
+        self.assertIn("dma-buf export yes", self.judge_trials(dmabuf={"outcome": "verified"}))
+
+    def test_peer_memory_is_no_cure_for_a_full_bar(self):
+        text = self.judge_trials(dmabuf={"outcome": "refused", "errno": 12}, peermem={"outcome": "refused", "errno": 14})
+        self.expect_route("staged", "bar-full")
+        self.assertNotIn("modprobe", text)
+
+
 class Nics(Case):
+    def test_lists_mean_what_they_mean_to_ucx(self):
+        for index in range(3):
+            self.host.nic(f"rxe{index}", path=f"pci0000:00/0000:00:03.1/0000:4{index}:00.0")
+        self.host.nvidia_gpu()
+        for version, devices, chosen in [("1.22.0", "rxe*", ""), ("1.22.0", "rxe[1-3]", "12"), ("1.22.0", "^rxe[1-3]:1", "0"),
+                                         ("1.22.0", "rxe0, rxe1", "0"), ("1.21.0", "rxe[1-3],rxe0", "0"),
+                                         ("1.20.1", "rxe0,rxe1:1", "1"), ("1.20.1", "^rxe0:1", ""), ("1.20.1", "lo,all", "012")]:
+            self.host.answers(ucx={"version": version, "net_devices": devices})
+            pairs = report_of("--root", self.host.root)["pairs"]
+            self.assertEqual("".join(pair["nic"][3] for pair in pairs if pair["route"] != "none"), chosen, devices)
+        for settings, problems in [({"tls": "skua_*,self"}, ["tls-lacks-copy", "tls-lacks-rc"]),
+                                   ({"tls": "\\skua_rc,skua_cuda"}, []), ({"tls": "^skua_*"}, []),
+                                   ({"tls": "all,self"}, ["list-invalid"]),
+                                   ({"acc_devices": "cuda0"}, ["copy-device-not-selected"])]:
+            self.host.answers(ucx=settings)
+            self.assertEqual(codes(report_of("--root", self.host.root)["problems"]), problems, settings)
+
     def test_gid_table_with_holes(self):
         self.host.nic("mlx5_0", {6: ("fe80::9", 1), 7: ("fe80::9", 2), 9: ("2001:db8::9", 2),
                                  10: ("::ffff:198.51.100.4", 1), 11: ("::ffff:198.51.100.4", 2)})

@@ -92,6 +92,12 @@ Gpu collect_gpu(Root& root, const std::string& folder, const GpuFamily& family) 
   Gpu gpu{collect_pci_place(root, folder), collect_largest_bar(root, folder),
           attribute(family.memory_attribute), attribute(family.visible_attribute)};
   gpu.place.address = base_name(folder);
+  // "Other display controller" is the class of some integrated GPUs, and of some accelerators.
+  constexpr std::uint64_t kVga = 0x0300, kOtherDisplay = 0x0380,
+                          kMostIntegratedBytes = std::uint64_t{16} << 30;
+  const std::uint64_t kind = root.number(folder + "/class", 16).value_or(0) >> 8;
+  gpu.is_display_adapter =
+      kind == kVga || (kind == kOtherDisplay && gpu.memory_bytes <= kMostIntegratedBytes);
   return gpu;
 }
 

@@ -30,6 +30,7 @@ struct Gpu {
   std::optional<std::uint64_t> bar_bytes;
   std::optional<std::uint64_t> memory_bytes;
   std::optional<std::uint64_t> visible_bytes;
+  bool is_display_adapter = false;  // of a kind that may be there for a screen alone
 };
 
 // One family's part of a machine.

@@ -87,30 +87,6 @@ class Inflater {
   bool member_ended_ = false;
 };
 
-// Removes a byte-order mark. For UTF-16, says which byte of each pair is the low one.
-std::optional<std::size_t> take_encoding(std::string_view& text) {
-  if (text.starts_with("\xef\xbb\xbf")) text.remove_prefix(3);
-  const bool little = text.starts_with("\xff\xfe");
-  if (little || text.starts_with("\xfe\xff")) {
-    text.remove_prefix(2);
-    return little ? 0 : 1;
-  }
-  for (const std::size_t low : {0, 1}) {
-    if (text.size() >= 4 && text[low] != 0 && text[low + 2] != 0 && text[1 - low] == 0 && text[3 - low] == 0)
-      return low;
-  }
-  return std::nullopt;
-}
-
-// Nothing that we look for lies outside ASCII.
-std::string narrow(std::string_view utf16, std::size_t low) {
-  std::string text(utf16.size() / 2, '?');
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    if (utf16[2 * i + 1 - low] == 0) text[i] = utf16[2 * i + low];
-  }
-  return text;
-}
-
 class LineSplitter {
  public:
   explicit LineSplitter(const std::function<bool(Line)>& take) : take_(take) {}
@@ -123,7 +99,7 @@ class LineSplitter {
       const std::size_t length = std::ranges::find_if(text, is_control) - text.begin();
       line_.append(text.substr(0, std::min(length, kLongestLine - line_.size())));
       if (length == text.size()) break;
-      if (!is_blank(text[length]) && text[length] != kDosEnd) return damaged("not text");
+      if (!is_blank(text[length]) && text[length] != kDosEnd) return damaged("not text in ASCII or UTF-8");
       if (!emit(true)) return false;
       text.remove_prefix(length + 1);
     }
@@ -152,9 +128,9 @@ class LineSplitter {
 
 Result<> split(Chunks& chunks, std::string_view chunk, const std::function<bool(Line)>& take) {
   LineSplitter splitter(take);
-  const auto low = take_encoding(chunk);
+  if (chunk.starts_with("\xef\xbb\xbf")) chunk.remove_prefix(3);  // it would hide the first line
   while (!chunk.empty()) {
-    const auto more = low ? splitter.feed(narrow(chunk, *low)) : splitter.feed(chunk);
+    const auto more = splitter.feed(chunk);
     SKUA_TRY(more);
     if (!*more) return {};
     const auto next = chunks.next();

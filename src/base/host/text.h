@@ -23,7 +23,7 @@ struct Line {
 };
 inline constexpr std::size_t kLongestLine = 4096;
 
-// Streams the lines of a text, which may be gzip, UTF-16 or have any system's line ends, until `take`
+// Streams the lines of a text, which may be gzip or have any system's line ends, until `take`
 // returns false. Empty lines are left out. It is an error if there is no line, if the data is binary,
 // or if it exceeds `limit` bytes, inflated or not.
 Result<> for_each_line(const Input& input, std::size_t limit, const std::function<bool(Line)>& take);

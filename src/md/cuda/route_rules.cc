@@ -39,7 +39,7 @@ std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
 
 }  // namespace
 
-constinit const RouteRules kCudaRouteRules{
+extern constinit const RouteRules kCudaRouteRules{
     .family = {.name = "cuda",
                .pci_vendor = 0x10de,
                .module = "nvidia",
@@ -50,6 +50,11 @@ constinit const RouteRules kCudaRouteRules{
                .peer_clients = kPeerClients,
                .peer_modules = kPeerModules},
     .maker = "NVIDIA",
+    .memory_types = 1U << UCS_MEMORY_TYPE_CUDA | 1U << UCS_MEMORY_TYPE_CUDA_MANAGED,
+    .copy_device = "cuda",
+    .allocator = "cudaMalloc",
+    .visible_devices = "CUDA_VISIBLE_DEVICES",
+    .container_flags = "--gpus all",
     .dmabuf_needs_host_facts = false,
     .dmabuf_reasons = dmabuf_reasons,
     .describe_driver = describe_driver,

@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "md/gpu/host_registration.h"
+#include "md/gpu/vendor_table.h"
 #include "md/gpu/vendors.h"
 #include "md/route/plan.h"
 
@@ -26,8 +27,7 @@ constexpr std::uint64_t types_of(const Vendor& vendor) {
 // also shares copies among all domains that list a type, so those that list one in vain must be its only
 // ones.
 std::uint64_t types_to_stand_in_for() {
-  std::uint64_t types = bit(UCS_MEMORY_TYPE_CUDA) | bit(UCS_MEMORY_TYPE_CUDA_MANAGED) |
-                        bit(UCS_MEMORY_TYPE_ROCM) | bit(UCS_MEMORY_TYPE_ROCM_MANAGED);
+  std::uint64_t types = gpu_memory_types();
   for (const Vendor* vendor : vendors()) {
     types = runtime_of(*vendor) ? types & ~types_of(*vendor) : types | types_of(*vendor);
   }
@@ -80,7 +80,7 @@ GpuDomain::GpuDomain(const Vendor& vendor, Settings settings)
     system_devices_.push_back(
         ucx::add_gpu_to_topology(device.pci_address, static_cast<int>(system_devices_.size())));
   }
-  prospects_ = std::vector<Prospect>(system_devices_.size());
+  nic_support_ = std::vector<NicSupport>(system_devices_.size());
   watch_allocations();
 }
 
@@ -200,14 +200,14 @@ ucx::MemoryRange GpuDomain::survey(const Allocation& first, std::uintptr_t addre
 // that then fails ends the transfer. Told beforehand, UCP copies instead.
 bool GpuDomain::nics_can_register(const Allocation& allocation) {
   if (!serves_dmabufs()) return true;
-  Prospect& prospect = prospects_[allocation.device];
-  std::call_once(prospect.judged, [&] {
+  NicSupport& support = nic_support_[allocation.device];
+  std::call_once(support.judged, [&] {
     if (!host_has_nics()) return;
     const RoutePlan plan = plan_routes(settings_, allocation, {});
-    prospect.registrable = plan.zero_copy_expected;
-    if (!prospect.registrable) log_once_without_dmabuf(refusal_in(plan));
+    support.registrable = plan.zero_copy_expected;
+    if (!support.registrable) log_once_without_dmabuf(refusal_in(plan));
   });
-  return prospect.registrable;
+  return support.registrable;
 }
 
 void GpuDomain::note(const Allocation& allocation) {

@@ -35,7 +35,7 @@ class GpuDomain : public ucx::Domain {
   bool outranks_stock() const { return runtime_ != nullptr && vendor_.outranks_stock; }
 
  private:
-  struct Prospect {
+  struct NicSupport {
     std::once_flag judged;
     bool registrable = true;
   };
@@ -54,7 +54,7 @@ class GpuDomain : public ucx::Domain {
   Settings settings_;
   Runtime* runtime_ = nullptr;                    // null without a GPU
   std::vector<ucs_sys_device_t> system_devices_;  // by Allocation::device
-  std::vector<Prospect> prospects_;               // likewise
+  std::vector<NicSupport> nic_support_;           // likewise
   std::unique_ptr<AllocationLedger> ledger_;
 };
 

@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "base/file_descriptor.h"
+#include "md/route/decision.h"
 
 namespace skua::md {
 namespace {
@@ -81,8 +82,10 @@ void choose_route(Binding& binding, const Settings& settings, Nic* nic,
       if (route == Route::staged) break;
       if (!try_direct(route, binding, *nic, make_room)) continue;
       binding.reasons.clear();  // zero-copy by a later route is no downgrade
+      note_registration(route, binding.access.allocation);
       return;
     }
+    drop_futile_advice(binding.reasons);
   }
   if (binding.is_gpu()) binding.access.route = Route::staged;
   if (!settings.allows(Route::staged)) binding.refusal = refusal_of(binding, nic);

@@ -117,7 +117,7 @@ std::string describe_driver(const host::GpuStack& stack) {
 
 }  // namespace
 
-constinit const RouteRules kRocmRouteRules{
+extern constinit const RouteRules kRocmRouteRules{
     .family = {.name = "rocm",
                .pci_vendor = 0x1002,
                .module = "amdgpu",
@@ -128,6 +128,11 @@ constinit const RouteRules kRocmRouteRules{
                .peer_clients = kPeerClients,
                .peer_modules = {}},
     .maker = "AMD",
+    .memory_types = 1U << UCS_MEMORY_TYPE_ROCM | 1U << UCS_MEMORY_TYPE_ROCM_MANAGED,
+    .copy_device = "rocm_cpy",
+    .allocator = "hipMalloc",
+    .visible_devices = "ROCR_VISIBLE_DEVICES",
+    .container_flags = "--device /dev/kfd --device /dev/dri",
     .dmabuf_needs_host_facts = true,
     .dmabuf_reasons = dmabuf_reasons,
     .describe_driver = describe_driver,

@@ -10,12 +10,14 @@ namespace {
 
 using host::State;
 
-constexpr const RouteRules* kRules[] = {&kCudaRouteRules, &kRocmRouteRules};
-constexpr const host::GpuFamily* kFamilies[] = {&kCudaRouteRules.family, &kRocmRouteRules.family};
-
 constexpr RouteRules kNoRules{
     .family = {},
     .maker = "GPU",
+    .memory_types = 0,
+    .copy_device = "",
+    .allocator = "",
+    .visible_devices = "",
+    .container_flags = "",
     .dmabuf_needs_host_facts = false,
     .dmabuf_reasons = [](const Pairing&) { return std::vector<Reason>(); },
     .describe_driver = [](const host::GpuStack& stack) { return stack.version; },
@@ -25,6 +27,13 @@ constexpr RouteRules kNoRules{
     .peer_memory_fix = "load the GPU's peer-memory client",
     .topology_errno = 0,
 };
+
+std::string plain_memory_fix() {
+  std::string calls;
+  for (const RouteRules* vendor : vendor_table())
+    calls += (calls.empty() ? "" : " or ") + std::string(vendor->allocator);
+  return "allocate communication buffers with " + calls;
+}
 
 Reason no_peer_memory(const Pairing& pairing) {
   return cannot("peer-memory-missing",
@@ -102,10 +111,17 @@ void Pairing::locate(const host::Machine& machine) {
   if (found != machine.nics.end()) nic = *found;
 }
 
-std::span<const host::GpuFamily* const> gpu_families() { return kFamilies; }
+std::span<const host::GpuFamily* const> gpu_families() {
+  static const auto& families = *[] {
+    auto* all = new std::vector<const host::GpuFamily*>;  // outlives every exit handler
+    for (const RouteRules* vendor : vendor_table()) all->push_back(&vendor->family);
+    return all;
+  }();
+  return families;
+}
 
 const RouteRules& rules_of(std::string_view vendor) {
-  for (const RouteRules* rules : kRules) {
+  for (const RouteRules* rules : vendor_table()) {
     if (vendor == rules->family.name) return *rules;
   }
   return kNoRules;
@@ -141,17 +157,17 @@ std::optional<Reason> judge_gpu(const Pairing& pairing) {
 std::optional<Reason> judge_allocation(const Allocation& allocation) {
   if (allocation.kind == MemoryKind::managed) {
     return cannot("managed-memory", "managed memory can move, so a NIC cannot be given its pages",
-                  "allocate communication buffers with cudaMalloc or hipMalloc");
+                  plain_memory_fix());
   }
   if (allocation.kind == MemoryKind::pool) {
     return cannot("pool-memory", "memory from a stream-ordered pool is not safe to export",
-                  "allocate communication buffers with cudaMalloc or hipMalloc");
+                  plain_memory_fix());
   }
   if (allocation.rdma_capable) return std::nullopt;
   return cannot("buffer-no-rdma", "the driver reports that this allocation is not capable of RDMA",
                 allocation.kind == MemoryKind::vmm
                     ? "create it with the RDMA flag (allocFlags.gpuDirectRDMACapable = 1)"
-                    : "allocate communication buffers with cudaMalloc or hipMalloc");
+                    : plain_memory_fix());
 }
 
 Reason judge_refusal(Route route, const Pairing& pairing, const host::Limits& limits, const Error& error) {
@@ -182,6 +198,17 @@ Reason judge_refusal(Route route, const Pairing& pairing, const host::Limits& li
                                 "from smaller allocations"));
   }
   return cannot("registration-refused", error.message, "skua_info --probe; sudo dmesg | tail");
+}
+
+void drop_futile_advice(std::vector<Reason>& reasons) {
+  const auto out_of_room = [](const Reason& reason) {
+    return reason.code == "bar-full" || reason.code == "memlock-low";
+  };
+  if (std::ranges::none_of(reasons, out_of_room)) return;
+  // Every zero-copy route needs that room.
+  std::erase_if(reasons, [](const Reason& reason) {
+    return reason.code == "peer-memory-missing" || reason.code == "registration-refused";
+  });
 }
 
 std::optional<Reason> judge_memlock(const host::Limits& limits, std::size_t bytes) {

@@ -9,13 +9,12 @@
 #include "base/host/machine.h"
 #include "base/settings.h"
 #include "md/gpu/runtime.h"
+#include "md/gpu/vendor_table.h"
 #include "md/route/reason.h"
 
 // Which routes a GPU and a NIC can take. These are pure functions of facts, and serve both the transports
 // and skua_info.
 namespace skua::md {
-
-struct RouteRules;
 
 // What is known of a GPU and a NIC. A fact left at its default is unknown.
 struct Pairing {
@@ -35,7 +34,12 @@ struct Pairing {
 // One vendor's part in the decision. It needs no vendor library, so a snapshot can be judged anywhere.
 struct RouteRules {
   host::GpuFamily family;
-  const char* maker;  // "AMD"
+  const char* maker;            // "AMD"
+  std::uint64_t memory_types;   // a bit for each UCS memory type
+  const char* copy_device;      // as in Vendor
+  const char* allocator;        // of plain device memory: "hipMalloc"
+  const char* visible_devices;  // the variables that hide GPUs from a process
+  const char* container_flags;  // that give a container the GPUs
   // Where the driver silently falls back to host memory, only the host's facts tell whether dma-buf is
   // zero-copy. Elsewhere the device's attributes and a registration do.
   bool dmabuf_needs_host_facts;
@@ -48,9 +52,6 @@ struct RouteRules {
   // errno of a registration whose PCIe path the GPU's driver refuses; 0 if it has none.
   int topology_errno;
 };
-
-extern const RouteRules kCudaRouteRules;
-extern const RouteRules kRocmRouteRules;
 
 std::span<const host::GpuFamily* const> gpu_families();
 
@@ -74,6 +75,9 @@ std::optional<Reason> judge_gpu(const Pairing& pairing);
 std::optional<Reason> judge_allocation(const Allocation& allocation);
 
 Reason judge_refusal(Route route, const Pairing& pairing, const host::Limits& limits, const Error& error);
+
+// Of the reasons why zero-copy routes failed, removes those whose fix would not help beside the others.
+void drop_futile_advice(std::vector<Reason>& reasons);
 
 // Set if pinning `bytes` more would come close to the limit on locked memory.
 std::optional<Reason> judge_memlock(const host::Limits& limits, std::size_t bytes);

@@ -1,6 +1,7 @@
 #include "md/route/plan.h"
 
 #include <algorithm>
+#include <atomic>
 #include <map>
 #include <mutex>
 
@@ -47,6 +48,13 @@ const host::Kernel& live_kernel(const std::string& preferred_config) {
   return kernel;
 }
 
+// A bit for each vendor's device memory type.
+std::atomic<std::uint64_t> peer_memory_worked;
+
+std::uint64_t vendor_bit(const Allocation& allocation) {
+  return std::uint64_t{1} << vendor_of(*allocation.runtime).device_type;
+}
+
 host::Limits live_limits() {
   auto root = host::Root::live();
   return host::collect_limits(root);
@@ -63,6 +71,7 @@ Pairing pairing_of(const Allocation& allocation, const NicAnswers& nic) {
 Pairing located_pairing_of(const Allocation& allocation, const NicAnswers& nic) {
   Pairing pairing = pairing_of(allocation, nic);
   pairing.locate(live_machine());
+  if ((peer_memory_worked & vendor_bit(allocation)) != 0) pairing.stack.peer_memory = {host::State::yes, ""};
   return pairing;
 }
 
@@ -105,6 +114,10 @@ RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, co
 
 Reason explain_refusal(Route route, const Allocation& allocation, const NicAnswers& nic, const Error& error) {
   return judge_refusal(route, located_pairing_of(allocation, nic), live_limits(), error);
+}
+
+void note_registration(Route route, const Allocation& allocation) {
+  if (route == Route::peermem) peer_memory_worked |= vendor_bit(allocation);
 }
 
 Reason explain_path_fault(const Allocation& allocation, const NicAnswers& nic) {

@@ -30,6 +30,9 @@ RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, co
 // Why a zero-copy route that was worth trying failed in the export or the registration.
 Reason explain_refusal(Route route, const Allocation& allocation, const NicAnswers& nic, const Error& error);
 
+// A route that has worked is there, whatever /sys shows, and later refusals are explained so.
+void note_registration(Route route, const Allocation& allocation);
+
 // What to suspect when the first zero-copy transfer ends in a protection error: ACS, and which bridges.
 Reason explain_path_fault(const Allocation& allocation, const NicAnswers& nic);
 

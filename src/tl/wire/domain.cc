@@ -1,13 +1,8 @@
 #include "tl/wire/domain.h"
 
+#include "md/gpu/vendor_table.h"
+
 namespace skua::wire {
-namespace {
-
-// Whichever GPUs this process has: both sides of a connection must choose their lanes alike.
-constexpr std::uint64_t kGpuTypes = UCS_BIT(UCS_MEMORY_TYPE_CUDA) | UCS_BIT(UCS_MEMORY_TYPE_CUDA_MANAGED) |
-                                    UCS_BIT(UCS_MEMORY_TYPE_ROCM) | UCS_BIT(UCS_MEMORY_TYPE_ROCM_MANAGED);
-
-}  // namespace
 
 Domain::Domain(const Settings& settings, Role role, std::unique_ptr<md::Nic> nic, md::CacheLimits limits)
     : role_(role), nic_(std::move(nic)), registry_(settings, nic_.get(), limits) {}
@@ -25,7 +20,8 @@ void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
     attributes.flags |= UCT_MD_FLAG_ALLOC;
     attributes.alloc_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   }
-  attributes.reg_mem_types = kGpuTypes | (role_ != Role::gpu ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
+  // Whichever GPUs this process has: both sides of a connection must choose their lanes alike.
+  attributes.reg_mem_types = md::gpu_memory_types() | (role_ != Role::gpu ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
   attributes.cache_mem_types = attributes.reg_mem_types;
   attributes.access_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   attributes.rkey_packed_size = md::RemoteKey::kPackedSize;

@@ -25,6 +25,8 @@ struct UcxAnswer {
   std::string version_error;
   std::string transports = "all";  // UCX_TLS
   std::string net_devices = "all";
+  std::string shm_devices = "all";
+  std::string acc_devices = "all";
   std::string modules = "all";
   std::vector<PluginAnswer> plugins;
 };

@@ -33,6 +33,8 @@ void fields(UcxAnswer& value, auto field) {
   field("version_error", value.version_error);
   field("tls", value.transports);
   field("net_devices", value.net_devices);
+  field("shm_devices", value.shm_devices);
+  field("acc_devices", value.acc_devices);
   field("modules", value.modules);
   field("plugins", value.plugins);
 }
@@ -166,14 +168,14 @@ Result<Manifest> parse_manifest(std::string_view text) {
     });
     const auto format = encoded.at("format").get<std::int64_t>();
     if (format != Manifest::kFormat) {
-      return fail(UCS_ERR_UNSUPPORTED, "the snapshot has format {}, and this skua_info reads format {}",
-                  format, Manifest::kFormat);
+      return fail(UCS_ERR_UNSUPPORTED, "it has format {}, and this skua_info reads format {}", format,
+                  Manifest::kFormat);
     }
     Manifest manifest;
     decode(encoded, manifest);
     return manifest;
   } catch (const std::exception& error) {
-    return fail(UCS_ERR_INVALID_PARAM, "damaged: {:.120}", error.what());
+    return fail(UCS_ERR_INVALID_PARAM, "damaged: {:.200}", error.what());
   }
 }
 

@@ -22,7 +22,6 @@ struct Manifest {
 
 std::string to_text(const Manifest& manifest);
 
-// The error is UCS_ERR_UNSUPPORTED for a later format.
 Result<Manifest> parse_manifest(std::string_view text);
 
 }  // namespace skua::info

@@ -39,7 +39,8 @@ Json describe(const Survey& survey, const GpuEntry& gpu) {
   return {{"address", gpu.device.pci_address},
           {"vendor", gpu.vendor},
           {"name", or_null(gpu.device.name)},
-          {"hidden", gpu.hidden},
+          {"hidden", gpu.left_out == LeftOut::hidden},
+          {"left_out", gpu.left_out ? Json(name_of(*gpu.left_out)) : Json()},
           {"driver", or_null(facts.gpu.place.driver)},
           {"driver_version", or_null(facts.stack.version)},
           {"driver_banner", or_null(facts.stack.banner)},
@@ -97,7 +98,7 @@ std::string render_json(const Survey& survey, const Report& report, bool verbose
   for (const host::GpuStack& stack : survey.machine.stacks)
     all["peer_memory"][stack.family] = describe(stack.peer_memory);
   for (const char* key : {"gpus", "nics", "pairs"}) all[key] = Json::array();
-  for (const GpuEntry& gpu : survey.gpus()) all["gpus"].push_back(describe(survey, gpu));
+  for (const GpuEntry& gpu : survey.all_gpus()) all["gpus"].push_back(describe(survey, gpu));
   for (const NicPort& port : survey.ports) all["nics"].push_back(describe(survey, port));
   for (const Pair& pair : report.pairs) all["pairs"].push_back(describe(pair));
   all["problems"] = describe(report.problems);

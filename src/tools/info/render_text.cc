@@ -168,7 +168,7 @@ class Page {
     for (const host::GpuStack& stack : survey_.machine.stacks) {
       std::vector<std::pair<std::string, std::string>> devices;
       for (const GpuEntry& gpu : gpus) {
-        if (gpu.vendor != stack.family || gpu.hidden) continue;
+        if (gpu.vendor != stack.family) continue;
         const auto bar = survey_.pairing(gpu, nullptr).gpu.bar_bytes;
         devices.emplace_back(
             gpu.device.pci_address,
@@ -224,7 +224,6 @@ class Page {
     std::size_t served = 0;
     std::size_t verified = 0;
     for (const GpuEntry& gpu : survey_.gpus()) {
-      if (gpu.hidden) continue;
       const auto confidence = zero_copy_confidence(report_, gpu);
       ++gpus;
       served += confidence ? 1 : 0;

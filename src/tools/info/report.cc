@@ -12,19 +12,13 @@ using Outcome = Trial::Outcome;
 
 constexpr std::uint64_t kSmallBar = std::uint64_t{512} << 20;
 
-void add(std::vector<Reason>& to, const std::vector<Reason>& reasons) {
-  for (const Reason& reason : reasons) {
-    if (std::ranges::count(to, reason) == 0) to.push_back(reason);
-  }
-}
-
 std::string fix_by_leaving_out(const Settings& settings, Route route) {
   std::vector<const char*> others;
   for (const Route other : settings.routes) {
     if (other != route) others.push_back(name_of(other));
   }
-  return fmt::format("export UCX_SKUA_ROUTES={}",
-                     others.empty() ? "staged" : fmt::format("{}", fmt::join(others, ",")));
+  if (!settings.allows(Route::staged)) others.push_back(name_of(Route::staged));
+  return fmt::format("export UCX_SKUA_ROUTES={}", fmt::join(others, ","));
 }
 
 Reason undecided(const Trial& trial) {
@@ -81,7 +75,7 @@ bool settle(const Survey& survey, const md::Pairing& pairing, const Trial* trial
 }
 
 void add_warnings(const md::Pairing& pairing, Pair& pair) {
-  add(pair.reasons, md::path_warnings(pairing.gpu.place, pairing.nic.place));
+  add_reasons(pair.reasons, md::path_warnings(pairing.gpu.place, pairing.nic.place));
   if (pair.confidence == Confidence::verified)
     std::erase_if(pair.reasons, [](const Reason& reason) { return reason.code == "acs-unknown"; });
   if (const auto bar = pairing.gpu.bar_bytes; bar && *bar <= kSmallBar) {
@@ -117,42 +111,11 @@ Pair judge_pair(const Survey& survey, const GpuEntry& gpu, const NicPort& port) 
     // Doubts about a route that is out anyway would only distract.
     if (pair.route != verdict.route && std::ranges::any_of(verdict.reasons, &Reason::excludes))
       std::erase_if(verdict.reasons, [](const Reason& reason) { return !reason.excludes(); });
-    add(pair.reasons, verdict.reasons);
+    add_reasons(pair.reasons, verdict.reasons);
   }
+  md::drop_futile_advice(pair.reasons);
   if (pair.zero_copy()) add_warnings(pairing, pair);
   return pair;
-}
-
-void judge_gpus(const Survey& survey, std::vector<Reason>& problems) {
-  const auto gpus = survey.gpus();
-  std::vector<std::string> hidden;
-  for (const GpuEntry& gpu : gpus) {
-    if (gpu.hidden) hidden.push_back(gpu.device.pci_address);
-    const DriverAnswer* driver = survey.driver(gpu.vendor);
-    if (driver != nullptr && !driver->error.empty()) {
-      add(problems, {md::cannot("gpu-runtime-failed",
-                                fmt::format("sysfs shows an {} GPU that this process cannot use: {}",
-                                            md::rules_of(gpu.vendor).maker, driver->error),
-                                md::rules_of(gpu.vendor).runtime_fix)});
-    }
-    // With no pair to carry it, this is still worth knowing before buying a NIC.
-    if (const auto unfit = md::judge_gpu(survey.pairing(gpu, nullptr));
-        unfit && survey.ports.empty() && !gpu.hidden)
-      add(problems, {*unfit});
-  }
-  if (!hidden.empty()) {
-    problems.push_back(md::chosen(
-        "gpu-hidden",
-        fmt::format("left out, as the driver hides them from this process: {}", fmt::join(hidden, ", ")),
-        "unset CUDA_VISIBLE_DEVICES ROCR_VISIBLE_DEVICES, or give the container these GPUs"));
-  }
-  if (!gpus.empty()) return;
-  std::string text = "no GPU found";
-  for (const DriverAnswer& driver : survey.answers.drivers)
-    text += fmt::format("; {}: {}", driver.vendor, driver.error);
-  problems.push_back(md::cannot("no-gpu", text,
-                                "none if the node has no GPU; containers, NVIDIA: --gpus all; containers, "
-                                "AMD: --device /dev/kfd --device /dev/dri"));
 }
 
 // Staging is also measured where no pair takes it.
@@ -163,7 +126,7 @@ void judge_other_staging(const Survey& survey, Report& report) {
       const Reason reason =
           judge_harm(survey.settings, survey.pairing(gpu, nullptr), *trial).value_or(undecided(*trial));
       const auto has_it = [&](const Pair& pair) { return std::ranges::count(pair.reasons, reason) != 0; };
-      if (std::ranges::none_of(report.pairs, has_it)) add(report.problems, {reason});
+      if (std::ranges::none_of(report.pairs, has_it)) add_reasons(report.problems, {reason});
     }
   }
 }
@@ -190,6 +153,12 @@ void judge_process(const Survey& survey, std::vector<Reason>& problems) {
 
 }  // namespace
 
+void add_reasons(std::vector<Reason>& to, const std::vector<Reason>& reasons) {
+  for (const Reason& reason : reasons) {
+    if (std::ranges::count(to, reason) == 0) to.push_back(reason);
+  }
+}
+
 const char* name_of(Confidence confidence) {
   constexpr const char* names[] = {"inferred", "registered", "verified"};
   return names[static_cast<int>(confidence)];
@@ -215,17 +184,15 @@ std::optional<Reason> judge_port(const Survey& survey, const NicPort& port) {
     return md::cannot("no-gid", fmt::format("the GID table of {} is empty", port.name),
                       "give its interface an IP address; containers: --network host, or a virtual function");
   }
-  const std::string list = survey.answers.ucx ? survey.answers.ucx->net_devices : "all";
-  const bool has_range = list.find('[') != std::string::npos;
-  if (has_range || list_allows(list, {port.name, port.nic.name})) return std::nullopt;
-  return md::chosen("nic-not-selected", fmt::format("UCX_NET_DEVICES={} leaves out {}", list, port.name),
-                    "unset UCX_NET_DEVICES");
+  const UcxList devices = survey.ucx_list("UCX_NET_DEVICES", &UcxAnswer::net_devices, UcxList::Kind::devices);
+  if (devices.allows(port.name)) return std::nullopt;
+  return md::chosen("nic-not-selected", devices.explain(port.name), "unset UCX_NET_DEVICES");
 }
 
 Report judge(const Survey& survey) {
   Report report{{}, judge_ucx(survey)};
   if (survey.config_problem) report.problems.push_back(*survey.config_problem);
-  judge_gpus(survey, report.problems);
+  add_reasons(report.problems, judge_gpus(survey));
   if (survey.ports.empty()) {
     report.problems.push_back(
         md::cannot("no-nic", "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged",
@@ -234,7 +201,6 @@ Report judge(const Survey& survey) {
   judge_process(survey, report.problems);
 
   for (const GpuEntry& gpu : survey.gpus()) {
-    if (gpu.hidden) continue;
     for (const NicPort& port : survey.ports) report.pairs.push_back(judge_pair(survey, gpu, port));
   }
   judge_other_staging(survey, report);
@@ -262,7 +228,7 @@ std::vector<std::string> zero_copy_shortfalls(const Survey& survey, const Report
       shortfalls.push_back(fmt::format("{} [{}]", problem.text, problem.code));
   }
   for (const GpuEntry& gpu : survey.gpus()) {
-    if (!gpu.hidden && !zero_copy_confidence(report, gpu))
+    if (!zero_copy_confidence(report, gpu))
       shortfalls.push_back(fmt::format("GPU {} has no zero-copy route", gpu.device.pci_address));
   }
   return shortfalls;

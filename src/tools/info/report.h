@@ -38,8 +38,11 @@ std::optional<md::Reason> judge_port(const Survey& survey, const NicPort& port);
 
 std::vector<md::Reason> judge_ucx(const Survey& survey);
 
-// Whether one of UCX's comma-separated lists, such as UCX_TLS, lets one of `names` through.
-bool list_allows(std::string_view list, const std::vector<std::string>& names);
+// The GPUs that are missing, left out or unusable.
+std::vector<md::Reason> judge_gpus(const Survey& survey);
+
+// Those that `to` lacks.
+void add_reasons(std::vector<md::Reason>& to, const std::vector<md::Reason>& reasons);
 
 // That of the GPU's surest zero-copy route; empty if it has none.
 std::optional<Confidence> zero_copy_confidence(const Report& report, const GpuEntry& gpu);

@@ -1,5 +1,3 @@
-#include <fnmatch.h>
-
 #include <algorithm>
 
 #include "tools/info/report.h"
@@ -9,39 +7,22 @@ namespace {
 
 using md::Reason;
 
-// Names that users copy from ucx_info's "Memory domain" lines, and the transports that they mean.
-constexpr std::pair<std::string_view, std::string_view> kDomainNames[] = {
-    {"cuda_cpy", "cuda_copy"}, {"rocm_cpy", "rocm_copy"}, {"ze_cpy", "ze_copy"},  {"skuacuda", "skua_cuda"},
-    {"skuarocm", "skua_rocm"}, {"skuarc", "skua_rc"},     {"skuashm", "skua_shm"}};
+using Kind = UcxList::Kind;
 
-std::vector<std::string> words_of(std::string_view list) {
-  if (list.starts_with('^')) list.remove_prefix(1);
-  std::vector<std::string> words;
-  while (!list.empty()) {
-    std::string_view word = list.substr(0, list.find(','));
-    list.remove_prefix(std::min(word.size() + 1, list.size()));
-    if (word.starts_with('\\')) word.remove_prefix(1);  // only says that it is no alias
-    words.emplace_back(word);
+// The transport that is meant by a name from ucx_info's "Memory domain" lines, or by a module's.
+std::optional<std::string> transport_meant_by(const std::string& word) {
+  if (word.ends_with("_cpy")) return word.substr(0, word.size() - 3) + "copy";
+  for (const std::string& plugin : md::plugin_names()) {
+    if (word == "skua" + plugin) return "skua_" + plugin;
   }
-  return words;
-}
-
-// The setting, changed so that it lets `name` through.
-std::string fix_list(const char* setting, const std::string& list, const std::string& name) {
-  if (!list.starts_with('^'))
-    return fmt::format("export {}={}{}{}", setting, list, list.empty() ? "" : ",", name);
-  std::string others;
-  for (const std::string& word : words_of(list)) {
-    if (!list_allows(word, {name})) others += (others.empty() ? "^" : ",") + word;
-  }
-  return others.empty() ? fmt::format("unset {}", setting) : fmt::format("export {}='{}'", setting, others);
+  return std::nullopt;
 }
 
 bool has_gpu_of(const Survey& survey, const std::string& vendor) {
   return std::ranges::count(survey.gpus(), vendor, &GpuEntry::vendor) != 0;
 }
 
-std::optional<Reason> judge_plugin(const Survey& survey, const UcxAnswer& ucx, const PluginAnswer& plugin) {
+std::optional<Reason> judge_plugin(const Survey& survey, const PluginAnswer& plugin) {
   const bool needed = plugin.name == "rc" ? !survey.ports.empty() : has_gpu_of(survey, plugin.name);
   if (!plugin.error.empty()) {
     return (needed ? md::cannot : md::warning)(
@@ -53,10 +34,10 @@ std::optional<Reason> judge_plugin(const Survey& survey, const UcxAnswer& ucx, c
     return md::cannot("plugin-missing", fmt::format("libuct_skua{}.so.0 is not installed", plugin.name),
                       fmt::format("build skua with --with-{}", plugin.name == "rc" ? "verbs" : plugin.name));
   }
-  if (list_allows(ucx.modules, {"skua" + plugin.name})) return std::nullopt;
-  return md::chosen("plugin-disabled",
-                    fmt::format("UCX_MODULES={} leaves out skua{}", ucx.modules, plugin.name),
-                    fix_list("UCX_MODULES", ucx.modules, "skua" + plugin.name));
+  const UcxList modules = survey.ucx_list("UCX_MODULES", &UcxAnswer::modules, Kind::modules);
+  const std::string name = "skua" + plugin.name;
+  if (modules.allows(name)) return std::nullopt;
+  return md::chosen("plugin-disabled", modules.explain(name), modules.fix(name));
 }
 
 std::optional<Reason> judge_search_path(const UcxAnswer& ucx) {
@@ -71,47 +52,65 @@ std::optional<Reason> judge_search_path(const UcxAnswer& ucx) {
                            : "start jobs with skua_run, or link them with -lskua");
 }
 
-void judge_transports(const Survey& survey, const std::string& list, std::vector<Reason>& problems) {
-  for (const std::string& word : words_of(list)) {
-    const auto* domain = std::ranges::find(kDomainNames, word, [](const auto& entry) { return entry.first; });
-    if (domain == std::end(kDomainNames)) continue;
-    std::string mended = list;
-    mended.replace(mended.find(word), word.size(), domain->second);
+void judge_copy_transport(const Survey& survey, const UcxList& transports, const md::RouteRules& rules,
+                          std::vector<Reason>& problems) {
+  const std::string vendor = rules.family.name;
+  const std::string own = "skua_" + vendor;
+  const UcxList devices = survey.ucx_list("UCX_ACC_DEVICES", &UcxAnswer::acc_devices, Kind::devices);
+  if (!devices.allows(rules.copy_device)) {
+    problems.push_back(md::cannot(
+        "copy-device-not-selected",
+        fmt::format("{}, the device of {}, so GPU buffers crash", devices.explain(rules.copy_device), own),
+        "unset UCX_ACC_DEVICES"));
+  }
+  if (transports.allows(own)) return;
+  // Stock UCX's copy transport serves too, where that UCX has it. The vendor's name is an alias that holds
+  // it.
+  const bool by_name = transports.allows(vendor + "_copy");
+  const bool by_alias = transports.allows(vendor);
+  const bool stock = transports.is_negated() ? by_name && by_alias : by_name || by_alias;
+  problems.push_back((stock ? md::warning : md::cannot)(
+      "tls-lacks-copy",
+      fmt::format("{}, the copy transport, so GPU buffers crash{}", transports.explain(own),
+                  stock ? fmt::format(" unless this UCX has {}_copy", vendor) : ""),
+      transports.fix(own)));
+}
+
+void judge_transports(const Survey& survey, const std::string& text, std::vector<Reason>& problems) {
+  const UcxList transports = survey.ucx_list("UCX_TLS", &UcxAnswer::transports, Kind::transports);
+  for (const std::string& word : transports.words()) {
+    const auto meant = transport_meant_by(word);
+    if (!meant) continue;
+    std::string mended = text;
+    mended.replace(mended.find(word), word.size(), *meant);
     problems.push_back(md::warning(
         "tls-names-domain",
         fmt::format("UCX_TLS holds {}, the name of a memory domain or module; its transport is {}", word,
-                    domain->second),
+                    *meant),
         fmt::format("export UCX_TLS='{}'", mended)));
   }
-  for (const host::GpuStack& stack : survey.machine.stacks) {
-    const std::string& vendor = stack.family;
-    if (!has_gpu_of(survey, vendor) || list_allows(list, {"skua_" + vendor})) continue;
-    // Stock UCX's copy transport serves too, where that UCX has it.
-    const bool stock = list_allows(list, {vendor + "_copy", vendor});
-    problems.push_back((stock ? md::warning : md::cannot)(
-        "tls-lacks-copy",
-        fmt::format("UCX_TLS={} leaves out the copy transport skua_{}{}", list, vendor,
-                    stock ? fmt::format(", so GPU buffers crash unless this UCX has {}_copy", vendor)
-                          : ", so GPU buffers crash"),
-        fix_list("UCX_TLS", list, "skua_" + vendor)));
+  for (const md::RouteRules* rules : md::vendor_table()) {
+    if (has_gpu_of(survey, rules->family.name)) judge_copy_transport(survey, transports, *rules, problems);
   }
-  if (!survey.ports.empty() && !list_allows(list, {"skua_rc"})) {
-    problems.push_back(md::chosen("tls-lacks-rc",
-                                  fmt::format("UCX_TLS={} leaves out skua_rc, whose routes these are", list),
-                                  fix_list("UCX_TLS", list, "skua_rc")));
+  if (!survey.ports.empty() && !transports.allows("skua_rc")) {
+    problems.push_back(md::chosen("tls-lacks-rc", transports.explain("skua_rc") + ", whose routes these are",
+                                  transports.fix("skua_rc")));
+  }
+}
+
+void judge_lists(const Survey& survey, std::vector<Reason>& problems) {
+  for (const UcxList& list : {survey.ucx_list("UCX_TLS", &UcxAnswer::transports, Kind::transports),
+                              survey.ucx_list("UCX_NET_DEVICES", &UcxAnswer::net_devices, Kind::devices),
+                              survey.ucx_list("UCX_SHM_DEVICES", &UcxAnswer::shm_devices, Kind::devices),
+                              survey.ucx_list("UCX_ACC_DEVICES", &UcxAnswer::acc_devices, Kind::devices)}) {
+    if (list.is_valid()) continue;
+    problems.push_back(md::cannot("list-invalid",
+                                  fmt::format("UCX refuses {}, and does not start", list.assignment()),
+                                  "give either all or names"));
   }
 }
 
 }  // namespace
-
-bool list_allows(std::string_view list, const std::vector<std::string>& names) {
-  const bool listed = std::ranges::any_of(words_of(list), [&](const std::string& word) {
-    return word == "all" || std::ranges::any_of(names, [&](const std::string& name) {
-             return fnmatch(word.c_str(), name.c_str(), 0) == 0;
-           });
-  });
-  return listed != list.starts_with('^');
-}
 
 std::vector<Reason> judge_ucx(const Survey& survey) {
   std::vector<Reason> problems;
@@ -125,8 +124,9 @@ std::vector<Reason> judge_ucx(const Survey& survey) {
     problems.push_back(*lost);
   }
   for (const PluginAnswer& plugin : ucx.plugins) {
-    if (const auto problem = judge_plugin(survey, ucx, plugin)) problems.push_back(*problem);
+    if (const auto problem = judge_plugin(survey, plugin)) problems.push_back(*problem);
   }
+  judge_lists(survey, problems);
   judge_transports(survey, ucx.transports, problems);
   return problems;
 }

@@ -63,7 +63,7 @@ std::string relative_target(const std::string& link, const std::string& target) 
 std::vector<std::string> skipped_locations(host::Root& root, const Survey& survey) {
   std::vector<std::string> locations;
   for (const host::Source& source : survey.sources) {
-    if (source.outcome != Outcome::skipped || source.path == Manifest::kPath) continue;
+    if (source.outcome != Outcome::skipped) continue;
     if (const auto parent = root.resolve(parent_of(source.path));
         parent && (parent->empty() || root.trail().folders.contains(*parent)))
       locations.push_back(*parent + "/" + host::base_name(source.path));
@@ -82,9 +82,12 @@ Result<std::optional<Manifest>> open_snapshot(host::Root& root) {
     SKUA_TRY(manifest);
     return {};
   });
-  if (!manifest) {
-    if (manifest.error().status == UCS_ERR_UNSUPPORTED) return manifest.error();
-    return std::optional<Manifest>();
+  const host::Source& source = root.trail().sources.back();
+  if (source.outcome == Outcome::missing) return std::optional<Manifest>();
+  if (source.outcome == Outcome::skipped) {
+    return fail(UCS_ERR_INVALID_PARAM,
+                "{} of the snapshot cannot be used: {}; mend it, or remove it to judge the files alone",
+                Manifest::kPath + 1, source.why);
   }
   for (const auto& [path, why] : manifest->skipped) root.assume_skipped(path, why);
   return std::optional(*manifest);

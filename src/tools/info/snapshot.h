@@ -9,8 +9,7 @@
 
 namespace skua::info {
 
-// The manifest of a snapshot, which `root` then heeds. Empty for a bare tree of files, and where the
-// manifest is damaged; an error for a format that this program does not know.
+// The manifest of a snapshot, which `root` then heeds. Empty for a bare tree of files.
 Result<std::optional<Manifest>> open_snapshot(host::Root& root);
 
 // Creates `directory`, unless it is there and empty.

@@ -11,9 +11,62 @@ const Item* find_by(const std::vector<Item>& items, Key Item::*key, const Key& w
   return found == items.end() ? nullptr : &*found;
 }
 
+bool has_other_driver(const host::GpuStack& stack, const host::Gpu& gpu) {
+  const std::string wanted = md::rules_of(stack.family).family.module;
+  if (!gpu.place.driver.empty()) return gpu.place.driver != wanted;
+  // No driver at all, unless the files just do not show any.
+  return std::ranges::any_of(stack.gpus,
+                             [&](const host::Gpu& other) { return other.place.driver == wanted; });
+}
+
+// For a GPU that no runtime lists.
+std::optional<LeftOut> judge_unlisted(const Survey& survey, const host::GpuStack& stack,
+                                      const host::Gpu& gpu) {
+  const bool any_listed = std::ranges::any_of(
+      survey.answers.drivers, [](const DriverAnswer& driver) { return !driver.devices.empty(); });
+  const bool any_bound = std::ranges::any_of(survey.machine.stacks, [](const host::GpuStack& each) {
+    return std::ranges::any_of(each.gpus,
+                               [&](const host::Gpu& other) { return !has_other_driver(each, other); });
+  });
+  if (has_other_driver(stack, gpu) && (any_listed || any_bound)) return LeftOut::other_driver;
+  const DriverAnswer* driver = survey.driver(stack.family);
+  if (driver != nullptr && !driver->devices.empty()) return LeftOut::hidden;
+  return any_listed && gpu.is_display_adapter ? std::optional(LeftOut::display) : std::nullopt;
+}
+
 }  // namespace
 
+const char* name_of(LeftOut why) {
+  constexpr const char* names[] = {"hidden", "other-driver", "display"};
+  return names[static_cast<int>(why)];
+}
+
+void Survey::heed_trials() {
+  for (const Trial& trial : answers.trials) {
+    if (trial.outcome != Trial::Outcome::registered && trial.outcome != Trial::Outcome::verified) continue;
+    for (host::GpuStack& stack : machine.stacks) {
+      host::Fact& fact = stack.peer_memory;
+      if (trial.route == Route::peermem && stack.family == trial.vendor && fact.state != host::State::yes)
+        fact = {host::State::yes, "a trial"};
+    }
+    if (trial.route != Route::dmabuf) continue;
+    for (DriverAnswer& driver : answers.drivers) {
+      if (driver.vendor == trial.vendor && static_cast<std::size_t>(trial.device) < driver.devices.size())
+        driver.devices[trial.device].exports_dmabuf = true;
+    }
+    for (NicAnswer& nic : answers.verbs ? std::span(answers.verbs->nics) : std::span<NicAnswer>()) {
+      if (trial.nic.starts_with(nic.name + ":")) nic.imports_dmabuf = true;
+    }
+  }
+}
+
 std::vector<GpuEntry> Survey::gpus() const {
+  std::vector<GpuEntry> used = all_gpus();
+  std::erase_if(used, [](const GpuEntry& gpu) { return gpu.left_out.has_value(); });
+  return used;
+}
+
+std::vector<GpuEntry> Survey::all_gpus() const {
   std::vector<GpuEntry> all;
   for (const host::GpuStack& stack : machine.stacks) {
     const DriverAnswer* answer = driver(stack.family);
@@ -22,7 +75,8 @@ std::vector<GpuEntry> Survey::gpus() const {
       all.push_back({stack.family, listed[i], static_cast<int>(i)});
     for (const host::Gpu& gpu : stack.gpus) {
       if (find_by(listed, &md::Device::pci_address, gpu.place.address) != nullptr) continue;
-      all.push_back({stack.family, {"", gpu.place.address, {}, {}}, std::nullopt, !listed.empty()});
+      all.push_back(
+          {stack.family, {"", gpu.place.address, {}, {}}, std::nullopt, judge_unlisted(*this, stack, gpu)});
     }
   }
   std::ranges::stable_sort(all, {}, [](const GpuEntry& gpu) { return gpu.device.pci_address; });
@@ -35,6 +89,11 @@ const DriverAnswer* Survey::driver(const std::string& vendor) const {
 
 const NicAnswer* Survey::nic_answer(const std::string& name) const {
   return answers.verbs ? find_by(answers.verbs->nics, &NicAnswer::name, name) : nullptr;
+}
+
+UcxList Survey::ucx_list(const char* setting, std::string UcxAnswer::*text, UcxList::Kind kind) const {
+  const UcxAnswer ucx = answers.ucx.value_or(UcxAnswer());
+  return {setting, ucx.*text, kind, ucx.version};
 }
 
 md::Pairing Survey::pairing(const GpuEntry& gpu, const NicPort* port) const {

@@ -9,6 +9,7 @@
 #include "base/settings.h"
 #include "md/route/decision.h"
 #include "tools/info/answers.h"
+#include "tools/info/ucx_list.h"
 
 namespace skua::info {
 
@@ -18,12 +19,20 @@ struct NicPort {
   host::Port port;
 };
 
+// Why a job would do without a GPU, and use the host's others.
+enum class LeftOut : std::uint8_t {
+  hidden,        // its driver shows this process other GPUs only
+  other_driver,  // such as nouveau or vfio-pci
+  display,       // a display adapter whose runtime is absent
+};
+const char* name_of(LeftOut why);
+
 // A GPU that sysfs shows, or its driver, or both.
 struct GpuEntry {
   std::string vendor;
   md::Device device;
   std::optional<int> index;  // among its driver's devices
-  bool hidden = false;       // the driver shows this process other GPUs, and not this one
+  std::optional<LeftOut> left_out{};
 };
 
 // All that is known of a host, before any judgement.
@@ -37,9 +46,16 @@ struct Survey {
   std::vector<host::Source> sources;
   Answers answers;
 
-  std::vector<GpuEntry> gpus() const;
+  // What a trial has used is there, whatever the files and the drivers say.
+  void heed_trials();
+
+  std::vector<GpuEntry> all_gpus() const;
+  std::vector<GpuEntry> gpus() const;  // but those that are left out
   const DriverAnswer* driver(const std::string& vendor) const;
   const NicAnswer* nic_answer(const std::string& name) const;
+
+  // One of UCX's settings; "all" where UCX was not asked.
+  UcxList ucx_list(const char* setting, std::string UcxAnswer::*text, UcxList::Kind kind) const;
 
   // `port` may be null.
   md::Pairing pairing(const GpuEntry& gpu, const NicPort* port) const;

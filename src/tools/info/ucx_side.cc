@@ -14,7 +14,7 @@
 namespace skua::info {
 namespace {
 
-constexpr std::size_t kSettingCount = 5;
+constexpr std::size_t kSettingCount = 7;
 
 std::string folder_of(const std::string& path) { return path.substr(0, path.rfind('/')); }
 
@@ -24,9 +24,10 @@ std::vector<std::string> read_ucx_settings(UcxAnswer& answer) {
   const auto text = [](const char* name, const char* usual, std::size_t index) {
     return ucs_config_field_t{name, usual, "", index * sizeof(char*), UCS_CONFIG_TYPE_STRING};
   };
-  ucs_config_field_t table[] = {text("TLS", "all", 0),     text("NET_DEVICES", "all", 1),
-                                text("MODULES", "all", 2), text("PLUGIN_PATH", "", 3),
-                                text("MODULE_DIR", "", 4), {}};
+  ucs_config_field_t table[] = {text("TLS", "all", 0),         text("NET_DEVICES", "all", 1),
+                                text("MODULES", "all", 2),     text("PLUGIN_PATH", "", 3),
+                                text("MODULE_DIR", "", 4),     text("SHM_DEVICES", "all", 5),
+                                text("ACC_DEVICES", "all", 6), {}};
   ucs_config_global_list_entry_t entry{};
   entry.name = "skua_info";
   entry.table = table;
@@ -35,6 +36,8 @@ std::vector<std::string> read_ucx_settings(UcxAnswer& answer) {
   answer.transports = values[0];
   answer.net_devices = values[1];
   answer.modules = values[2];
+  answer.shm_devices = values[5];
+  answer.acc_devices = values[6];
 
   std::vector<std::string> folders;
   char* rest = values[3];
@@ -93,10 +96,7 @@ UcxAnswer load_plugins() {
 
   std::vector<std::string> folders = read_ucx_settings(answer);
   folders.push_back(own_folder());
-  std::vector<std::string> names;
-  for (const host::GpuFamily* family : md::gpu_families()) names.emplace_back(family->name);
-  names.insert(names.end(), {"rc", "shm"});
-  for (const std::string& name : names)
+  for (const std::string& name : md::plugin_names())
     answer.plugins.push_back(load_plugin(name, folders, answer.version_error.empty()));
   return answer;
 }

@@ -14,7 +14,6 @@ seed_formats() {
 seed_kernel_config() {
     PYTHONPATH=$top/test/info python3 -Bc 'import tree; print(tree.config(move_notify=False), end="")' >plain
     gzip --keep plain
-    iconv -t UTF-16 plain >utf-16
     echo '0000000000000000 T pci_p2pdma_distance_many' >symbols
 }
 

@@ -57,13 +57,7 @@ std::string save(const std::vector<std::string>& lines, Dice& dice) {
   const std::string end = dice.one_of({"\n", "\r\n", "\r", " \t\n", "\n\n"});
   std::string text;
   for (const std::string& line : lines) text += line + end;
-  const std::string mark = dice.one_of({"", "", "\xef\xbb\xbf", "\xff\xfe", "\xfe\xff"});
-  std::string bytes = mark;
-  for (const char c : text) {
-    if (mark == "\xfe\xff") bytes += '\0';
-    bytes += c;
-    if (mark == "\xff\xfe") bytes += '\0';
-  }
+  const std::string bytes = dice.one_of({"", "", "\xef\xbb\xbf"}) + text;
   return dice.flip() ? gzip(bytes) : bytes;
 }
 
@@ -99,7 +93,7 @@ std::vector<std::string> symbol_lines(const KernelSymbols& symbols, Dice& dice) 
   return lines;
 }
 
-RC_GTEST_PROP(KernelConfigParser, FindsTheOptionsAmongDecoysInAnyEncoding, (std::uint64_t seed)) {
+RC_GTEST_PROP(KernelConfigParser, FindsTheOptionsAmongDecoysWithAnyLineEnds, (std::uint64_t seed)) {
   Dice dice(seed);
   const KernelConfig config{"6.8.4", dice.flip(), static_cast<State>(dice.below(3))};
   const std::string bytes = save(config_lines(config, dice), dice);

@@ -183,6 +183,16 @@ TEST_F(Registry, MakesRoomInAFullBar) {
   EXPECT_TRUE(key_reaches(whole, large + kMiB, kMiB));
 }
 
+TEST_F(Registry, AdvisesNoPeerMemoryForAFullBar) {
+  nic.bar_bytes = kMiB;
+  allow({Route::dmabuf, Route::peermem});
+  const std::uintptr_t large = gpu.map(8 * kMiB);
+  const auto access = registry->access(add(large, 8 * kMiB), large, 8 * kMiB);
+  ASSERT_FALSE(access);
+  const std::string& causes = access.error().message;
+  EXPECT_TRUE(causes.ends_with("[bar-full]") || causes.ends_with("[memlock-low]")) << causes;
+}
+
 TEST_F(Registry, AdmitsOnlyLiveKeysWithinTheirBoundsAndRights) {
   allow({Route::staged});
   const std::uintptr_t block = gpu.map(kMiB);

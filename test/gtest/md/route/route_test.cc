@@ -54,8 +54,8 @@ TEST(RouteDecision, Dmabuf) {
     bool possible;
     const char* reasons;
   };
-  const RouteRules& amd = kRocmRouteRules;
-  const RouteRules& nvidia = kCudaRouteRules;
+  const RouteRules& amd = rules_of("rocm");
+  const RouteRules& nvidia = rules_of("cuda");
   // clang-format off
   const Row rows[] = {
       {amd, [](Pairing&) {}, true, ""},
@@ -95,7 +95,7 @@ TEST(RouteDecision, Dmabuf) {
 TEST(RouteDecision, ForcingOverrulesFilesButNotDrivers) {
   Settings forced;
   forced.force_dmabuf = true;
-  Pairing pairing = ideal(kRocmRouteRules);
+  Pairing pairing = ideal(rules_of("rocm"));
   pairing.kernel.p2pdma.state = State::no;
   EXPECT_TRUE(judge_routes(forced, pairing)[0].worth_trying);
   pairing.device.exports_dmabuf = false;
@@ -103,7 +103,7 @@ TEST(RouteDecision, ForcingOverrulesFilesButNotDrivers) {
 }
 
 TEST(RouteDecision, PeerMemoryIsTriedWithoutAnEntry) {
-  const Verdict verdict = judge_routes({}, ideal(kCudaRouteRules))[1];
+  const Verdict verdict = judge_routes({}, ideal(rules_of("cuda")))[1];
   EXPECT_TRUE(verdict.worth_trying);
   EXPECT_FALSE(verdict.expected);
 }
@@ -151,7 +151,7 @@ TEST(RouteDecision, Refusals) {
       {Route::dmabuf, EINVAL, {}, "registration-refused"}};
   for (const auto& [route, number, limits, code] : rows) {
     const Reason reason =
-        judge_refusal(route, ideal(kCudaRouteRules), limits, system_failure("the call", number));
+        judge_refusal(route, ideal(rules_of("cuda")), limits, system_failure("the call", number));
     EXPECT_EQ(reason.code, code);
     EXPECT_TRUE(reason.text.starts_with("the call failed")) << reason.text;
   }
@@ -208,6 +208,14 @@ TEST_F(Planning, ReadsTheHostOnceAndOnlyWhenARouteDependsOnIt) {
   for (const bool first : {true, false}) {
     EXPECT_EQ(plan(rocm::kVendor), "peermem staged / move-notify-off");
     EXPECT_EQ(config_was_read(), first);
+  }
+}
+
+TEST_F(Planning, TheVendorTableAgreesWithEachPlugin) {
+  for (const Vendor* vendor : {&cuda::kVendor, &rocm::kVendor}) {
+    const RouteRules& rules = rules_of(vendor->name);
+    EXPECT_EQ(rules.memory_types, 1U << vendor->device_type | 1U << vendor->managed_type);
+    EXPECT_STREQ(rules.copy_device, vendor->copy_device);
   }
 }
 
