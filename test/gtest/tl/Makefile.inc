@@ -27,6 +27,18 @@ wire_test_SOURCES = \
 	test/gtest/tl/wire/uct_pair.h \
 	test/gtest/tl/wire/uct_side.cc test/gtest/tl/wire/uct_side.h
 
+check_PROGRAMS += model_test
+model_test_CPPFLAGS = $(TEST_CPPFLAGS)
+model_test_LDFLAGS = $(TEST_LINK_FLAGS)
+model_test_LDADD = libbenchmemory.la -lucp -lucs -lgtest_main $(GTEST_LIBS)
+model_test_SOURCES = \
+	test/gtest/tl/model/actor.cc test/gtest/tl/model/actor.h \
+	test/gtest/tl/model/judge.cc test/gtest/tl/model/judge.h \
+	test/gtest/tl/model/model_test.cc \
+	test/gtest/tl/model/operation.h \
+	test/gtest/tl/model/script.cc test/gtest/tl/model/script.h \
+	test/gtest/tl/wire/rank.cc
+
 check_PROGRAMS += rc_test
 rc_test_CPPFLAGS = $(TEST_CPPFLAGS)
 rc_test_LDFLAGS = $(TEST_LINK_FLAGS)

@@ -13,7 +13,7 @@ Rank::Rank(RankOptions options) : context(options.context), options_(options) {
   if (context == nullptr) {
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED;
-    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP;
+    wanted.features = UCP_FEATURE_TAG | UCP_FEATURE_RMA | UCP_FEATURE_WAKEUP | options.features;
     wanted.mt_workers_shared = 1;
     require(ucp_init(&wanted, nullptr, &context), "ucp_init");
   }

@@ -20,6 +20,7 @@ struct Card {
 struct RankOptions {
   ucs_thread_mode_t threads = UCS_THREAD_MODE_SINGLE;
   ucp_context_h context = nullptr;  // another rank's, to share
+  std::uint64_t features = 0;       // beyond tags, RMA and wake-up
 };
 
 // A UCP worker, as an application has one, with endpoints in peer-failure mode.
