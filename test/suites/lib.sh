@@ -9,6 +9,7 @@
 #   check_gtest  NAME COMMAND...          counts each test of a GoogleTest program
 #   skip         NAME REASON
 #
+# A suite or a GoogleTest program in which everything is skipped fails.
 # COMMAND may be a shell function, which runs under `set -e -o pipefail`. It gets $limit seconds
 # (`limit=120 check ...`), and whatever it leaves running is ended. $SKUA_ONLY picks cases by a pattern.
 # $SKUA_GTEST_ONLY leaves out all but the GoogleTest programs, and $SKUA_SLOWNESS multiplies the limits.
@@ -132,8 +133,8 @@ check_gtest() {
     sed -i -E '/^\[ RUN +\]/{N;/\n\[ +OK \]/d}' "$scratch/.output"
     if ((${#failures[@]})); then
         _fail "$1 (${failures[*]})" ${#failures[@]}
-    elif ((_status != 0 || passed + skips == 0)); then
-        _fail "$1 ($_verdict after $passed tests)"
+    elif ((_status != 0 || passed == 0)); then
+        _fail "$1 ($_verdict after $passed tests, with $skips skipped)"
     fi
 }
 
@@ -143,6 +144,7 @@ _finish() {
     _end_groups
     rm -rf "$scratch"
     ((status == 0)) || _record failed "the script ended with status $status"
+    ((_count[skipped] == 0 || _count[passed] + _count[failed] > 0)) || _record failed "every case was skipped"
     echo "suite $suite: ${_count[passed]} passed, ${_count[failed]} failed, ${_count[skipped]} skipped"
     exit $((_count[failed] > 0))
 }

@@ -52,6 +52,14 @@ END
 }
 check_fails "a suite counts each kind of failure" ': 2 passed, 8 failed, 2 skipped$' every_verdict
 
+suite_of() { # LINE...
+    printf '%s\n' "source $(printf %q "$top/test/suites/lib.sh")" "$@" >"$scratch/suite.sh"
+    SKUA_ONLY='' bash "$scratch/suite.sh"
+}
+check_fails "a suite of skipped cases does not pass" ': 0 passed, 1 failed, 1 skipped$' suite_of 'skip absent reason'
+check_fails "nor does a program of skipped tests" ': 1 passed, 1 failed, 1 skipped$' \
+    suite_of 'check good true' "check_gtest idle echo '[  SKIPPED ] a.d (0 ms)'"
+
 through_the_machine() {
     local status=0
     cd "$scratch"

@@ -11,7 +11,7 @@ constexpr std::size_t kWord = 8;
 constexpr std::size_t kFarBeyond = std::size_t{1} << 30;
 constexpr int kNobody = kRanks;
 
-// The test's own copies are blocking ones, which none of these matches.
+// Of these, only "async" can meet the test's own copies.
 constexpr std::array kFailingCalls = {"async",          "async",     "cuMemcpy*Async*",
                                       "cuLaunchKernel", "cuIpc*",    "cuMem*Shareable*",
                                       "cuEventRecord",  "ibv_reg_*", "hsa_amd_memory_async_copy*"};
@@ -117,10 +117,6 @@ void Script::prepare_fault(Round& round) {
   std::vector<Operation>& first = round.phases.emplace_back()[victim_];
   if (fault_ == Fault::sleep) {
     first.push_back({Verb::sleep});
-  } else if (fault_ == Fault::driver) {
-    auto& rule = first.emplace_back(Operation{Verb::inject}).rule;
-    const char* calls = kFailingCalls[below(kFailingCalls.size())];
-    std::snprintf(rule.data(), rule.size(), "%s:%zu", calls, some_length(16));
   } else if (fault_ == Fault::stale_key) {
     first.push_back(allocation(victim_, victim_area_, true));
     round.phases.emplace_back()[kRanks - victim_ - other_].push_back({Verb::learn, victim_, victim_area_});
@@ -135,6 +131,11 @@ void Script::add_fault() {
   if (fault_ == Fault::unmap) list.push_back({.verb = Verb::unmap, .area = victim_area_});
   if (fault_ == Fault::free) list.push_back(allocation(victim_, victim_area_, true));
   if (fault_ == Fault::death) list.push_back({.verb = Verb::die, .expect = Expect::either});
+  if (fault_ == Fault::driver) {
+    auto& rule = list.emplace_back(Operation{Verb::inject}).rule;
+    const char* calls = kFailingCalls[below(kFailingCalls.size())];
+    std::snprintf(rule.data(), rule.size(), "%s:%zu", calls, some_length(16));
+  }
   if (fault_ == Fault::unmap || fault_ == Fault::free) areas_[victim_][victim_area_].spoilt = true;
 }
 
