@@ -34,6 +34,7 @@ include src/base/Makefile.inc
 include src/base/host/Makefile.inc
 include src/md/Makefile.inc
 include src/tl/Makefile.inc
+include src/loader/Makefile.inc
 include src/api/Makefile.inc
 include src/tools/Makefile.inc
 include bench/Makefile.inc
@@ -43,13 +44,17 @@ include test/gtest/Makefile.inc
 include test/abi/Makefile.inc
 include test/fuzz/Makefile.inc
 
-$(filter libuct_%,$(plugin_LTLIBRARIES)) $(lib_LTLIBRARIES): libskuacore.la
+$(filter libuct_%,$(plugin_LTLIBRARIES)) libskua_api.la: libskuacore.la
 
 # stage/ has the layout of an installation, for contrib/with-build.
 .PHONY: stage-libraries
-stage-libraries: $(plugin_LTLIBRARIES) $(lib_LTLIBRARIES)
+stage-libraries: $(plugin_LTLIBRARIES) $(lib_LTLIBRARIES) $(MODULE_FILES)
 	@$(MKDIR_P) stage/lib/skua
-	@for la in $(plugin_LTLIBRARIES); do cp -u --remove-destination .libs/$${la%.la}.so.0 stage/lib/skua; done
+	@for name in $(plugin_LTLIBRARIES:.la=.so.0); do \
+	  cp -u --remove-destination .libs/$$name stage/lib/skua/$$(echo $$name | $(INSTALLED_NAME)) || exit; \
+	done
+	@cp -u --remove-destination $(MODULE_FILES) stage/lib/skua
+	@$(call link_module_names,stage/lib/skua)
 	@for la in $(lib_LTLIBRARIES) ; do cp -au --remove-destination .libs/$${la%.la}.so* stage/lib; done
 
 all-local: stage-libraries $(bin_PROGRAMS) $(STAGED_TOOLS)
@@ -59,7 +64,7 @@ all-local: stage-libraries $(bin_PROGRAMS) $(STAGED_TOOLS)
 	done
 
 clean-local:
-	rm -rf stage fuzz variants
+	rm -rf stage modules fuzz variants
 
 # For a cross compiler, which may have no libraries to link with.
 .PHONY: objects
@@ -70,13 +75,18 @@ objects: $$(call objects_of,$$(LTLIBRARIES) $$(bin_PROGRAMS))
 # Nobody links against the plugins, and .la files only mislead those who link against libskua.
 .PHONY: install-without-libtool-files
 install-data-local: install-without-libtool-files
-install-without-libtool-files: install-libLTLIBRARIES install-pluginLTLIBRARIES
+install-without-libtool-files: install-libLTLIBRARIES install-pluginLTLIBRARIES $(MODULE_FILES)
 	cd '$(DESTDIR)$(libdir)' && rm -f $(lib_LTLIBRARIES)
-	cd '$(DESTDIR)$(plugindir)' && rm -f $(plugin_LTLIBRARIES) $(plugin_LTLIBRARIES:.la=.so)
+	cd '$(DESTDIR)$(plugindir)' && rm -f $(plugin_LTLIBRARIES) $(plugin_LTLIBRARIES:.la=.so) && \
+	  for name in $(plugin_LTLIBRARIES:.la=.so.0); do \
+	    rm $$name && mv -f $$name.0.0 $$(echo $$name | $(INSTALLED_NAME)) || exit; \
+	  done
+	$(INSTALL_PROGRAM) $(MODULE_FILES) '$(DESTDIR)$(plugindir)'
+	$(call link_module_names,$(DESTDIR)$(plugindir))
 
 # Without the .la files, libtool does not know what it installed.
 uninstall-hook:
-	for name in $(lib_LTLIBRARIES:.la=.so) $(addprefix skua/,$(plugin_LTLIBRARIES:.la=.so)); do \
+	for name in $(lib_LTLIBRARIES:.la=.so) $(addprefix skua/,$(plugin_LTLIBRARIES:.la=.so) $(PLUGIN_NAMES:%=libskua_%.so)); do \
 	  rm -f '$(DESTDIR)$(libdir)'/$$name '$(DESTDIR)$(libdir)'/$$name.[0-9]*; \
 	done
 	-rmdir '$(DESTDIR)$(plugindir)'

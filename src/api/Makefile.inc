@@ -1,15 +1,19 @@
+plugin_LTLIBRARIES += libskua_api.la
+libskua_api_la_SOURCES = src/api/skua.cc
+libskua_api_la_LIBADD = $(CORE_LIBS)
+libskua_api_la_LDFLAGS = $(AM_LDFLAGS) $(WITH_CORE) -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN'
+
 lib_LTLIBRARIES += libskua.la
-libskua_la_SOURCES = src/api/loader.cc src/api/loader.h src/api/skua.cc
-libskua_la_LIBADD = $(CORE_LIBS) -ldl
-libskua_la_LDFLAGS = $(AM_LDFLAGS) $(WITH_CORE) -Wl,--version-script=$(srcdir)/src/api/skua.map \
+libskua_la_SOURCES = src/api/loader.cc
+libskua_la_LDFLAGS = -Wl,--as-needed,.libs/libskuapreload.so -Wl,--version-script=$(srcdir)/src/api/skua.map \
 	-Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN/skua'
-EXTRA_libskua_la_DEPENDENCIES = src/api/skua.map
+EXTRA_libskua_la_DEPENDENCIES = src/api/skua.map libskuapreload.la
 include_HEADERS = src/api/skua.h
 EXTRA_DIST += src/api/skua.map src/api/skua.pc.in examples/explain_route.c
 
 # $(call write_pc,LIBDIR,INCLUDEDIR,FILE)
 write_pc = sed -e 's|[@]libdir@|$(1)|' -e 's|[@]includedir@|$(2)|' -e 's|[@]version@|$(VERSION)|' \
-	-e 's|[@]ucx_version@|$(ucx_version)|' $(srcdir)/src/api/skua.pc.in >$(3)
+	$(srcdir)/src/api/skua.pc.in >$(3)
 
 # Written at install time, since `make install prefix=...` may change the folders.
 install-data-local:

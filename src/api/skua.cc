@@ -4,15 +4,14 @@
 #include <cstdio>
 #include <optional>
 
-#include "api/loader.h"
 #include "base/counters.h"
 #include "base/ucx/boundary.h"
 #include "base/ucx/memory_events.h"
-#include "config.h"
 #include "md/gpu/vendors.h"
 #include "md/registry/registry.h"
 #include "md/registry/route_choice.h"
 
+// What the C interface does within one UCX. libskua passes the calls on: see loader.cc.
 namespace skua::api {
 namespace {
 
@@ -24,9 +23,9 @@ static_assert(SKUA_ROUTE_STAGED == static_cast<int>(Route::staged));
 static_assert(SKUA_ROUTE_RELAY == static_cast<int>(Route::relay));
 
 template <class Body>
-skua_status_t with_plugins(Body body) noexcept {
+skua_status_t guarded_call(Body body) noexcept {
   try {
-    return plugins_loaded() ? body() : SKUA_ERROR_NOT_LOADED;
+    return body();
   } catch (...) {
     ucx::status_of_exception();
     return SKUA_ERROR_OTHER;
@@ -99,34 +98,9 @@ void drop_from_ucp(md::Range range) {
 }  // namespace
 }  // namespace skua::api
 
-const char* skua_version() { return PACKAGE_VERSION; }
-
-const char* skua_status_string(skua_status_t status) {
-  switch (status) {
-    case SKUA_OK:
-      return "success";
-    case SKUA_ERROR_ARGUMENT:
-      return "invalid argument";
-    case SKUA_ERROR_NOT_LOADED:
-      return "skua's plugins are not loaded; UCX's log says why";
-    case SKUA_ERROR_NO_NIC:
-      return "no UCP context has that NIC open for skua_rc";
-    case SKUA_ERROR_NO_ROUTE:
-      return "UCX_SKUA_ROUTES allows no route that works";
-    case SKUA_ERROR_OTHER:
-      return "failure; UCX's log says why";
-  }
-  return "unknown status";
-}
-
-const char* skua_route_name(skua_route_t route) {
-  const bool known = static_cast<unsigned>(route) <= SKUA_ROUTE_RELAY;
-  return known ? name_of(static_cast<skua::Route>(route)) : "unknown route";
-}
-
 skua_status_t skua_query_memory(const void* address, skua_memory_type_t* type, int* device) {
   if (type == nullptr) return SKUA_ERROR_ARGUMENT;
-  return skua::api::with_plugins([&] {
+  return skua::api::guarded_call([&] {
     const auto allocation = skua::md::classify(address);
     *type = allocation ? skua::api::type_of(*allocation) : SKUA_MEMORY_HOST;
     if (device != nullptr) *device = allocation ? allocation->device : -1;
@@ -139,7 +113,7 @@ skua_status_t skua_query_route(const void* address, size_t length, const char* n
   if (why != nullptr && why_size != 0) *why = '\0';
   const auto range = skua::api::range_of(address, length);
   if (!range || route == nullptr || (why == nullptr && why_size != 0)) return SKUA_ERROR_ARGUMENT;
-  return skua::api::with_plugins([&] {
+  return skua::api::guarded_call([&] {
     const auto trial = skua::api::best_route(*range, nic);
     if (why_size != 0) why[trial.why.copy(why, why_size - 1)] = '\0';
     if (trial.status == SKUA_OK) *route = static_cast<skua_route_t>(trial.route);
@@ -157,7 +131,7 @@ skua_status_t skua_read_counters(uint64_t* values, size_t count) {
 skua_status_t skua_drop_registrations(const void* address, size_t length) {
   const auto range = skua::api::range_of(address, length);
   if (!range && length != 0) return SKUA_ERROR_ARGUMENT;
-  return skua::api::with_plugins([&] {
+  return skua::api::guarded_call([&] {
     if (range) skua::api::drop_from_ucp(*range);
     skua::md::Registry::drop_all_cached();
     return SKUA_OK;

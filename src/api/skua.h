@@ -19,7 +19,7 @@ extern "C" {
 typedef enum skua_status {
   SKUA_OK = 0,
   SKUA_ERROR_ARGUMENT = 1,
-  SKUA_ERROR_NOT_LOADED = 2, /* a plugin is missing, or this UCX is not the one skua was built for */
+  SKUA_ERROR_NOT_LOADED = 2, /* a plugin is missing, or skua does not know this version of UCX */
   SKUA_ERROR_NO_NIC = 3,     /* no UCP context has the named NIC open for skua_rc */
   SKUA_ERROR_NO_ROUTE = 4,   /* UCX_SKUA_ROUTES allows no route that works */
   SKUA_ERROR_OTHER = 5       /* UCX's log has the cause */

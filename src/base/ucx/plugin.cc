@@ -135,22 +135,11 @@ void register_component(const Plugin& plugin) {
   uct_tl_register(&component, &transport);
 }
 
-bool ucx_fits() {
-  static const bool fits = [] {
-    const auto& running = running_version();
-    const Result<> checked = running ? check_version(*running) : running.error();
-    if (!checked) log::report(checked.error(), log::Level::warn);
-    return bool(checked);
-  }();
-  return fits;
-}
-
 }  // namespace
 
 ucs_status_t load(const Plugin& plugin) noexcept {
   return guarded([&] {
-    // An error would make UCX add a message of its own for each plugin.
-    if (!ucx_fits() || !log::first_time(std::string("load ") + plugin.name)) return UCS_OK;
+    if (!log::first_time(std::string("load ") + plugin.name)) return UCS_OK;
     static std::mutex mutex;
     const std::lock_guard lock(mutex);
     Settings::publish();

@@ -35,8 +35,8 @@ struct Plugin {
   const char* transport = nullptr;
 };
 
-// The body of a plugin's ucs_module_global_init; calls after the first do nothing. In a UCX of another
-// version it says so, once a process, and registers nothing. `plugin` must live for ever.
+// The body of a plugin's ucs_module_global_init; calls after the first do nothing. The loader calls it,
+// in a UCX that it has found to fit. `plugin` must live for ever.
 ucs_status_t load(const Plugin& plugin) noexcept;
 
 }  // namespace skua::ucx

@@ -119,7 +119,7 @@ std::vector<Reason> judge_ucx(const Survey& survey) {
   if (!ucx.version_error.empty()) {
     problems.push_back(
         md::cannot("ucx-version", ucx.version_error,
-                   "put the UCX that skua was built for first in LD_LIBRARY_PATH, or rebuild skua"));
+                   "put one of those first in LD_LIBRARY_PATH, or upgrade skua"));
   } else if (const auto lost = judge_search_path(ucx)) {
     problems.push_back(*lost);
   }

@@ -1,13 +1,14 @@
 #include "tools/info/ucx_side.h"
 
+#include <dlfcn.h>
 #include <ucs/config/parser.h>
 #include <unistd.h>
 
 #include <climits>
 #include <cstddef>
 
-#include "base/library.h"
 #include "base/ucx/version.h"
+#include "loader/loader.h"
 #include "md/gpu/vendors.h"
 #include "md/route/decision.h"
 
@@ -73,15 +74,8 @@ PluginAnswer load_plugin(const std::string& name, const std::vector<std::string>
   if (!searches_folders(*ucx::running_version())) answer.on_ucx_path = false;
   if (dlopen(answer.path.c_str(), RTLD_LAZY | RTLD_NOLOAD) != nullptr) answer.on_ucx_path = true;
 
-  const auto library = Library::open(answer.path.c_str());
-  ucs_status_t (*initialise)() = nullptr;
-  if (!library) {
-    answer.error = library.error().message;
-  } else if (!library->find("ucs_module_global_init", initialise)) {
-    answer.error = answer.path + " is no UCX module";
-  } else if (const ucs_status_t status = initialise(); status != UCS_OK) {
-    answer.error = fmt::format("{} did not start: {}", answer.path, ucs_status_string(status));
-  }
+  if (const Result<> loaded = loader::load_module(answer.path, name, *ucx::bound_instance()); !loaded)
+    answer.error = loaded.error().message;
   return answer;
 }
 

@@ -10,7 +10,8 @@ version=$(make_variable VERSION)
 installs_the_list() {
     make -sC "$build" install DESTDIR="$root"
     diff <(cd "$prefix" && find . ! -type d | sort) <(printf './%s\n' bin/skua_{info,perftest,run} include/skua.h \
-        lib/libskua.so{,.0,.0.0.0} lib/pkgconfig/skua.pc lib/skua/lib{skuacore,uct_skua{cuda,rocm,rc,shm}}.so.0{,.0.0} \
+        lib/libskua.so{,.0,.0.0.0} lib/pkgconfig/skua.pc lib/skua/libuct_skua{cuda,rocm,rc,shm}.so{,.0,.0.0.0} \
+        lib/skua/libskua{core,loader,preload,_{api,cuda,rocm,rc,shm}}.so.0 \
         share/man/man1/skua_{info,perftest,run}.1 | sort)
 }
 check "make install puts these files into DESTDIR, and no others" installs_the_list
