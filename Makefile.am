@@ -39,6 +39,7 @@ include src/api/Makefile.inc
 include src/tools/Makefile.inc
 include bench/Makefile.inc
 include test/mpi/Makefile.inc
+include test/wheel/Makefile.inc
 include test/sim/Makefile.inc
 include test/gtest/Makefile.inc
 include test/abi/Makefile.inc
