@@ -38,6 +38,7 @@ noinst_LTLIBRARIES += $(VENDOR_LIBS)
 libskuacore_la_SOURCES += \
 	src/md/cuda/route_rules.cc src/md/rocm/route_rules.cc \
 	src/md/route/decision.cc src/md/route/decision.h \
+	src/md/route/intra_node.cc src/md/route/intra_node.h \
 	src/md/route/path.cc src/md/route/path.h \
 	src/md/route/plan.cc src/md/route/plan.h \
 	src/md/route/reason.h

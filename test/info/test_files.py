@@ -13,6 +13,15 @@ HERE = Path(__file__).parent
 OFF = config(p2pdma=False, move_notify=False)
 
 
+def with_keys_of(model, value):
+    """`value` without the keys that `model` lacks, at any depth."""
+    if isinstance(model, dict):
+        return {key: with_keys_of(model[key], value[key]) for key in model}
+    if isinstance(model, list) and len(model) == len(value):
+        return [with_keys_of(*pair) for pair in zip(model, value)]
+    return value
+
+
 class HostileFiles(Case):
     def damages(self):
         """Ways to spoil a file, by the words that name each."""
@@ -173,10 +182,14 @@ class Snapshots(Case):
         saved = self.folder()
         with tarfile.open(HERE / "snapshot-format-1.tar.gz") as archive:
             archive.extractall(saved)
+        released = json.loads((HERE / "snapshot-format-1.json").read_text())  # the first release's report on it
+        released["peer_memory"]["rocm"] = {"state": "yes", "source": "a trial"}  # which that got wrong
         report = report_of("--root", saved)
-        self.assertEqual(report["kernel"]["p2pdma"], {"state": "yes", "source": "/opt/kernel-config"})
-        self.assertEqual([(p["gpu"], p["nic"], p["route"], p["confidence"]) for p in report["pairs"]],
-                         [("0000:a1:00.0", "rxe0:1", "dmabuf", "verified"), ("0000:a1:00.0", "rxe1:1", "none", "inferred"),
-                          ("0000:c1:00.0", "rxe0:1", "peermem", "verified"), ("0000:c1:00.0", "rxe1:1", "none", "inferred")])
-        self.assertEqual(report["skipped"], [{"path": "/proc/cpuinfo", "why": "empty"}])
-        self.assertEqual((report["nics"][0]["gid_index"], report["ucx"]["version"]), (1, "1.22.0"))
+        self.assertEqual(with_keys_of(released, report), released)
+        self.assertEqual(report["gpu_pairs"][0]["memory"]["device"]["route"], "ipc")
+
+    def test_the_first_release_can_read_todays_routes(self):
+        saved = self.folder()
+        report_of("--root", self.host.root, "--capture", saved)
+        settings = json.loads((saved / "skua-snapshot.json").read_text())["settings"]
+        self.assertEqual(settings["routes"], ["dmabuf", "peermem", "staged"])

@@ -2,7 +2,7 @@
 
 import gzip
 
-from tree import CLOSED_MODULE, DOWNSTREAM, GPU, NIC, NIC_PATH, SWITCH, Case, codes, config, report_of, skua_info
+from tree import CLOSED_MODULE, DOWNSTREAM, GPU, NIC, NIC_PATH, SWITCH, Case, codes, config, gpu_routes, report_of, skua_info
 
 NO_PEER = "peer-memory-missing"
 
@@ -263,6 +263,62 @@ class SecondGpus(Case):
                 text = self.expect(0, "gpu-wrong-driver", "other-driver")
                 self.assertIn(f"bound to {driver or 'no driver'}", text)
                 self.assertNotIn("VISIBLE_DEVICES", text)
+
+
+class GpuToGpu(Case):
+    UNSHARED = "memory-not-shareable"
+
+    def gpus(self, count, apart=lambda device, peer: False, **answers):
+        devices = [{"name": "Big", "pci_address": f"0000:1{index}:00.0"} for index in range(count)]
+        access = [{"device": device, "peer": peer, "error": f"{device} lacks {peer}" * apart(device, peer)}
+                  for device in range(count) for peer in range(count) if peer != device]
+        amd = {"vendor": "rocm", "devices": [{"name": "Other", "pci_address": "0000:c1:00.0"}]}
+        self.host.answers(drivers=[{"vendor": "cuda", "devices": devices, "peer_access": access}, amd][:1 + (count == 1)],
+                          **answers)
+
+    def test_each_kind_of_memory(self):
+        self.gpus(2)
+        relay = f"relay {self.UNSHARED}"
+        self.assertEqual(gpu_routes(self.judge(), 1), {"device": "ipc", "vmm-fd": "ipc", "pool-fd": "ipc",
+                                                       "vmm": relay, "pool": relay, "managed": relay})
+
+    def test_peer_access_counts_both_ways(self):
+        self.gpus(2, lambda device, peer: device == 1)
+        report = self.judge()
+        self.assertEqual(set(gpu_routes(report, 1).values()), {"staged no-peer-access"})
+        self.assertEqual(gpu_routes(report, 2)["device"], "ipc")
+
+    def test_two_vendors(self):
+        self.gpus(1)
+        report = self.judge()
+        self.assertEqual(set(gpu_routes(report, 1).values()), {"staged two-vendors"})
+        self.assertEqual(gpu_routes(report, 2), {"device": "ipc", "vmm": "ipc"})
+
+    def test_settings(self):
+        self.host.nvidia_gpu()
+        for routes, device, pool in [("staged", "staged route-disabled route-disabled", f"staged {self.UNSHARED} route-disabled"),
+                                     ("relay,ipc", "relay route-outranked", f"relay {self.UNSHARED}"),
+                                     ("ipc", "ipc", f"none {self.UNSHARED} route-disabled route-disabled")]:
+            found = gpu_routes(self.judge(UCX_SKUA_ROUTES=routes))
+            self.assertEqual((found["device"], found["pool"]), (device, pool))
+        for ucx in [{"tls": "sm,skua_cuda"}, {"shm_devices": "other"}, {"modules": "^skuas*"}]:
+            self.gpus(1, ucx=ucx)
+            self.assertEqual(gpu_routes(self.judge())["device"], "none shm-not-selected")
+
+    def test_trials_outrank_the_facts(self):
+        for ipc, expected in [("verified", "ipc*"), ("refused", "relay* sharing-refused"), ("fault", "none intra-node-fault"),
+                              ("undecided", "ipc trial-undecided")]:
+            self.gpus(1, intra_node_trials=[{"vendor": "cuda", "peer_vendor": "cuda", "route": route, "outcome": outcome}
+                                            for route, outcome in [("ipc", ipc), ("relay", "verified")]])
+            found = gpu_routes(self.judge())
+            self.assertEqual((found["device"], found["vmm-fd"]), (expected, "ipc"))
+
+    def test_eight_gpus_in_two_islands_fit_the_screen(self):
+        self.gpus(8, lambda device, peer: device // 4 != peer // 4)
+        text = skua_info("--root", self.host.root).stdout
+        self.assertRegex(text, r"0000:10:00.0 with 0000:14:00.0( +staged){6}\n(.*\n){7}8 more.*\nevery other pair +ipc")
+        self.assertEqual(text.count("[no-peer-access]"), 1)
+        self.assertEqual(skua_info("--root", self.host.root, "-v").stdout.count(" with itself "), 8)
 
 
 class Trials(Case):

@@ -161,6 +161,12 @@ def codes(reasons):
     return [reason["code"] for reason in reasons]
 
 
+def gpu_routes(report, pair=0):
+    """Each kind of memory with its route and reasons, and * where that is verified."""
+    return {kind: " ".join([way["route"] + "*" * (way["confidence"] == "verified"), *codes(way["reasons"])])
+            for kind, way in report["gpu_pairs"][pair]["memory"].items()}
+
+
 def verdicts(report):
     """A report without its list of skipped files."""
     return {key: value for key, value in report.items() if key != "skipped"}

@@ -3,6 +3,9 @@
 namespace skua::md {
 namespace {
 
+constexpr MemoryClass kMemoryClasses[] = {{"device", Sharing::handle},      {"vmm-fd", Sharing::descriptor},
+                                          {"pool-fd", Sharing::descriptor}, {"vmm", Sharing::none},
+                                          {"pool", Sharing::none},          {"managed", Sharing::none}};
 constexpr const char* kPeerClients[] = {"nv_mem", "nv_mem_nc"};
 constexpr const char* kPeerModules[] = {"nvidia_peermem", "nv_peer_mem"};
 constexpr const char* kOpenModuleFix = "install NVIDIA's open kernel modules (package nvidia-open)";
@@ -55,6 +58,7 @@ extern constinit const RouteRules kCudaRouteRules{
     .allocator = "cudaMalloc",
     .visible_devices = "CUDA_VISIBLE_DEVICES",
     .container_flags = "--gpus all",
+    .memory_classes = kMemoryClasses,
     .dmabuf_needs_host_facts = false,
     .dmabuf_reasons = dmabuf_reasons,
     .describe_driver = describe_driver,

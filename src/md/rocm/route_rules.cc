@@ -11,6 +11,7 @@ namespace {
 using host::State;
 using Finding = std::optional<Reason>;
 
+constexpr MemoryClass kMemoryClasses[] = {{"device", Sharing::handle}, {"vmm", Sharing::descriptor}};
 constexpr const char* kPeerClients[] = {"amdkfd"};
 constexpr host::Version kKernelThatPins{6, 15, 0};
 constexpr host::Version kDkmsThatPins{6, 14, 14};
@@ -133,6 +134,7 @@ extern constinit const RouteRules kRocmRouteRules{
     .allocator = "hipMalloc",
     .visible_devices = "ROCR_VISIBLE_DEVICES",
     .container_flags = "--device /dev/kfd --device /dev/dri",
+    .memory_classes = kMemoryClasses,
     .dmabuf_needs_host_facts = true,
     .dmabuf_reasons = dmabuf_reasons,
     .describe_driver = describe_driver,

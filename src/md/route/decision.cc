@@ -18,6 +18,7 @@ constexpr RouteRules kNoRules{
     .allocator = "",
     .visible_devices = "",
     .container_flags = "",
+    .memory_classes = {},
     .dmabuf_needs_host_facts = false,
     .dmabuf_reasons = [](const Pairing&) { return std::vector<Reason>(); },
     .describe_driver = [](const host::GpuStack& stack) { return stack.version; },
@@ -85,18 +86,18 @@ Verdict judge_route(Route route, const Settings& settings, const Pairing& pairin
   return verdict;
 }
 
-Verdict left_out(Route route, const Settings& settings, const Pairing& pairing) {
+}  // namespace
+
+Verdict left_out(Verdict verdict) {
   // Where the route would not have worked, the setting is not what stands in the way.
-  Verdict verdict = judge_route(route, settings, pairing);
   if (verdict.expected) {
-    verdict.reasons = {chosen("route-disabled", fmt::format("UCX_SKUA_ROUTES leaves out {}", name_of(route)),
+    verdict.reasons = {chosen("route-disabled",
+                              fmt::format("UCX_SKUA_ROUTES leaves out {}", name_of(verdict.route)),
                               "unset UCX_SKUA_ROUTES")};
   }
   verdict.expected = verdict.worth_trying = false;
   return verdict;
 }
-
-}  // namespace
 
 void Pairing::locate(const host::Machine& machine) {
   cpu = machine.cpu;
@@ -134,7 +135,7 @@ std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairi
     if (!is_intra_node(route)) verdicts.push_back(judge_route(route, settings, pairing));
   }
   for (const Route route : {Route::dmabuf, Route::peermem, Route::staged}) {
-    if (!settings.allows(route)) verdicts.push_back(left_out(route, settings, pairing));
+    if (!settings.allows(route)) verdicts.push_back(left_out(judge_route(route, settings, pairing)));
   }
   return verdicts;
 }

@@ -31,6 +31,15 @@ struct Pairing {
   void locate(const host::Machine& machine);
 };
 
+// How a driver lets another process map a kind of memory.
+enum class Sharing : std::uint8_t { handle, descriptor, none };
+
+// A kind of GPU memory, as skua_info names it.
+struct MemoryClass {
+  std::string_view name;
+  Sharing sharing;
+};
+
 // One vendor's part in the decision. It needs no vendor library, so a snapshot can be judged anywhere.
 struct RouteRules {
   host::GpuFamily family;
@@ -40,6 +49,7 @@ struct RouteRules {
   const char* allocator;        // of plain device memory: "hipMalloc"
   const char* visible_devices;  // the variables that hide GPUs from a process
   const char* container_flags;  // that give a container the GPUs
+  std::span<const MemoryClass> memory_classes;
   // Where the driver silently falls back to host memory, only the host's facts tell whether dma-buf is
   // zero-copy. Elsewhere the device's attributes and a registration do.
   bool dmabuf_needs_host_facts;
@@ -67,6 +77,9 @@ struct Verdict {
 
 // The allowed routes through a NIC in their order, then those that the settings leave out.
 std::vector<Verdict> judge_routes(const Settings& settings, const Pairing& pairing);
+
+// What becomes of `verdict` when the settings leave its route out.
+Verdict left_out(Verdict verdict);
 
 // Why no zero-copy route may be tried on this GPU, whatever the NIC.
 std::optional<Reason> judge_gpu(const Pairing& pairing);

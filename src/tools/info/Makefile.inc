@@ -15,10 +15,13 @@ skua_info_SOURCES = \
 	src/tools/info/manifest.cc src/tools/info/manifest.h \
 	src/tools/info/render.h src/tools/info/render_json.cc src/tools/info/render_text.cc \
 	src/tools/info/report.cc src/tools/info/report.h src/tools/info/report_gpus.cc src/tools/info/report_ucx.cc \
+	src/tools/info/report_intra_node.cc \
 	src/tools/info/snapshot.cc src/tools/info/snapshot.h \
 	src/tools/info/survey.cc src/tools/info/survey.h \
+	src/tools/info/text_tables.cc src/tools/info/text_tables.h \
 	src/tools/info/trial_buffer.cc src/tools/info/trial_staged.cc src/tools/info/trial_zero_copy.cc \
-	src/tools/info/trials.h \
+	src/tools/info/trial_intra_node.cc src/tools/info/trials.h \
+	src/tools/info/ucp_end.cc src/tools/info/ucp_end.h \
 	src/tools/info/ucx_list.cc src/tools/info/ucx_list.h \
 	src/tools/info/ucx_side.cc src/tools/info/ucx_side.h
 if HAVE_VERBS

@@ -106,6 +106,7 @@ Manifest Anonymiser::scrub(Manifest manifest) const {
     trial.nic = rename(trial.nic);
     clean(trial.detail);
   }
+  for (Trial& trial : answers.intra_node_trials) clean(trial.detail);
   return manifest;
 }
 

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "base/host/kernel.h"
@@ -42,11 +43,18 @@ inline const char* state_of(const UcxAnswer& ucx, const PluginAnswer& plugin) {
   return ucx.version_error.empty() ? "loaded" : "off";
 }
 
+struct PeerAccess {
+  int device = 0;  // both index the driver's devices
+  int peer = 0;
+  std::string error;  // why the first cannot map memory of the second
+};
+
 struct DriverAnswer {
   std::string vendor;
   std::string version;
   std::string error;  // why it shows no GPU
   std::vector<md::Device> devices;
+  std::vector<PeerAccess> peer_access{};
 };
 
 struct NicAnswer {
@@ -84,12 +92,22 @@ struct Trial {
   double gb_per_s = 0;
 };
 
+// One between two processes, with a buffer on each of two GPUs.
+struct IntraNodeTrial : Trial {
+  std::string peer_vendor;
+  int peer_device = 0;
+  bool by_descriptor = false;  // the buffers are VMM memory with a POSIX descriptor
+
+  auto subject() const { return std::tie(vendor, device, peer_vendor, peer_device, route, by_descriptor); }
+};
+
 struct Answers {
   std::optional<UcxAnswer> ucx;
   std::vector<DriverAnswer> drivers;
   std::optional<VerbsAnswer> verbs;
   std::vector<std::string> denied_calls;
   std::vector<Trial> trials;
+  std::vector<IntraNodeTrial> intra_node_trials;
   std::vector<std::string> accidents;  // hangs and crashes outside trials
 };
 

@@ -36,6 +36,19 @@ constexpr SystemCall kSystemCalls[] = {{"get_mempolicy", SYS_get_mempolicy, 0},
 #endif
 };
 
+std::vector<PeerAccess> ask_peer_access(md::Runtime& runtime) {
+  std::vector<PeerAccess> answers;
+  const int count = static_cast<int>(runtime.devices().size());
+  for (int device = 0; device < count; ++device) {
+    for (int peer = 0; peer < count; ++peer) {
+      if (peer == device) continue;
+      const Result<> access = runtime.check_peer_access(device, runtime.devices()[peer].id);
+      answers.push_back({device, peer, access ? "" : access.error().message});
+    }
+  }
+  return answers;
+}
+
 void ask_driver(Answers& answers, std::string_view name, const Announce& announce) {
   load_plugins();
   for (const md::Vendor* vendor : md::vendors()) {
@@ -44,8 +57,11 @@ void ask_driver(Answers& answers, std::string_view name, const Announce& announc
     const auto& runtime = md::runtime_of(*vendor);
     if (runtime) {
       const auto devices = (*runtime)->devices();
-      answers.drivers.push_back(
-          {vendor->name, (*runtime)->driver_version(), "", {devices.begin(), devices.end()}});
+      answers.drivers.push_back({vendor->name,
+                                 (*runtime)->driver_version(),
+                                 "",
+                                 {devices.begin(), devices.end()},
+                                 ask_peer_access(**runtime)});
     } else {
       answers.drivers.push_back({vendor->name, "", runtime.error().message, {}});
     }
@@ -87,10 +103,14 @@ void try_pair(Survey& survey, const GpuEntry& gpu, const NicPort& port, Depth de
 bool dies(Survey& survey, std::chrono::seconds limit, const Work& work) {
   const auto death = in_child(survey.answers, limit, work);
   if (!death) return false;
-  std::vector<Trial>& trials = survey.answers.trials;
-  if (!trials.empty() && trials.back().outcome == Outcome::running) {
-    trials.back().outcome = Outcome::died;
-    trials.back().detail = *death;
+  const auto running = [](auto& trials) -> Trial* {
+    return !trials.empty() && trials.back().outcome == Outcome::running ? &trials.back() : nullptr;
+  };
+  Trial* trial = running(survey.answers.trials);
+  if (trial == nullptr) trial = running(survey.answers.intra_node_trials);
+  if (trial != nullptr) {
+    trial->outcome = Outcome::died;
+    trial->detail = *death;
   } else if (std::ranges::count(survey.answers.accidents, *death) == 0) {
     survey.answers.accidents.push_back(*death);
   }
@@ -136,6 +156,25 @@ void measure_staging(Survey& survey, const std::vector<GpuEntry>& gpus, std::chr
   }
 }
 
+// Which one is next depends on the outcomes so far.
+std::optional<IntraNodeTrial> next_intra_node_trial(const Survey& survey) {
+  for (const GpuPair& pair : judge_gpu_pairs(survey)) {
+    for (const MemoryRoute& way : pair.routes) {
+      if (way.untried) return way.untried;
+    }
+  }
+  return std::nullopt;
+}
+
+void try_gpu_pairs(Survey& survey, std::chrono::seconds limit) {
+  const auto next = [&] {
+    const auto trial = next_intra_node_trial(survey);
+    return trial ? &survey.answers.intra_node_trials.emplace_back(*trial) : nullptr;
+  };
+  for (int deaths = 0; deaths < kMostDeaths && next_intra_node_trial(survey); ++deaths)
+    dies(survey, limit, [&](const Announce& announce) { try_intra_node(next, announce); });
+}
+
 }  // namespace
 
 void inquire(Survey& survey, Depth depth, std::chrono::seconds limit) {
@@ -159,7 +198,9 @@ void inquire(Survey& survey, Depth depth, std::chrono::seconds limit) {
   std::vector<GpuEntry> gpus = survey.gpus();
   std::erase_if(gpus, [](const GpuEntry& gpu) { return !gpu.index; });
   if (depth >= Depth::registration && answers.verbs && !gpus.empty()) try_pairs(survey, gpus, depth, limit);
-  if (depth == Depth::transfer) measure_staging(survey, gpus, limit);
+  if (depth < Depth::transfer) return;
+  measure_staging(survey, gpus, limit);
+  try_gpu_pairs(survey, limit);
 }
 
 }  // namespace skua::info

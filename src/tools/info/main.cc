@@ -31,9 +31,9 @@ void declare(CLI::App& app, Options& options) {
   app.set_version_flag("--version", PACKAGE_STRING);
   app.add_flag("-v,--verbose", options.verbose, "List every pair, and every source tried");
   app.add_flag("--json", options.json, "Print the report as JSON");
-  auto* probe =
-      app.add_flag("--probe", options.probe, "Move bytes through each NIC and compare them; time staging")
-          ->option_text(" ");
+  auto* probe = app.add_flag("--probe", options.probe,
+                             "Move bytes through each NIC and between GPUs, and compare them; time staging")
+                    ->option_text(" ");
   app.add_flag("--passive", options.passive, "Allocate and register nothing on the GPUs")
       ->option_text(" ")
       ->excludes(probe);
@@ -108,7 +108,7 @@ Result<int> run(const Options& options) {
 
 int main(int argc, char** argv) {
   using namespace skua::info;
-  CLI::App app("Says which route each GPU and NIC pair takes, why, and how to get a better one.",
+  CLI::App app("Says which route each GPU takes to each NIC and GPU, why, and how to get a better one.",
                "skua_info");
   Options options;
   declare(app, options);

@@ -47,11 +47,18 @@ void fields(md::Device& value, auto field) {
   field("rdma_writes_need_flush", value.rdma_writes_need_flush);
 }
 
+void fields(PeerAccess& value, auto field) {
+  field("device", value.device);
+  field("peer", value.peer);
+  field("error", value.error);
+}
+
 void fields(DriverAnswer& value, auto field) {
   field("vendor", value.vendor);
   field("version", value.version);
   field("error", value.error);
   field("devices", value.devices);
+  field("peer_access", value.peer_access);
 }
 
 void fields(NicAnswer& value, auto field) {
@@ -77,17 +84,30 @@ void fields(Trial& value, auto field) {
   field("gb_per_s", value.gb_per_s);
 }
 
+void fields(IntraNodeTrial& value, auto field) {
+  field("vendor", value.vendor);
+  field("device", value.device);
+  field("peer_vendor", value.peer_vendor);
+  field("peer_device", value.peer_device);
+  field("route", value.route);
+  field("by_descriptor", value.by_descriptor);
+  field("outcome", value.outcome);
+  field("detail", value.detail);
+}
+
 void fields(Answers& value, auto field) {
   field("ucx", value.ucx);
   field("drivers", value.drivers);
   field("verbs", value.verbs);
   field("denied_calls", value.denied_calls);
   field("trials", value.trials);
+  field("intra_node_trials", value.intra_node_trials);
   field("accidents", value.accidents);
 }
 
 void fields(Settings& value, auto field) {
   field("routes", value.routes);
+  field("all_routes", value.routes);
   field("kernel_config", value.kernel_config);
   field("force_dmabuf", value.force_dmabuf);
   field("stage_bytes", value.stage_bytes);
@@ -155,6 +175,9 @@ void decode(const json& encoded, T& value) {
 std::string to_text(const Manifest& manifest) {
   Manifest copy = manifest;
   json encoded = encode(copy);
+  // Readers that know no intra-node route refuse one there.
+  std::erase_if(copy.settings.routes, is_intra_node);
+  encoded["settings"]["routes"] = encode(copy.settings.routes);
   encoded["format"] = Manifest::kFormat;
   encoded["skua"] = PACKAGE_VERSION;
   return encoded.dump(1, ' ', false, json::error_handler_t::replace) + "\n";
@@ -173,6 +196,10 @@ Result<Manifest> parse_manifest(std::string_view text) {
     }
     Manifest manifest;
     decode(encoded, manifest);
+    // Its writer knew no intra-node route, and this was the default.
+    if (!encoded.contains("/settings/all_routes"_json_pointer) &&
+        manifest.settings.routes == std::vector{Route::dmabuf, Route::peermem, Route::staged})
+      manifest.settings.routes = Settings().routes;
     return manifest;
   } catch (const std::exception& error) {
     return fail(UCS_ERR_INVALID_PARAM, "damaged: {:.200}", error.what());

@@ -74,6 +74,16 @@ Json describe(const Pair& pair) {
           {"distance", name_of(pair.distance)}, {"reasons", describe(pair.reasons)}};
 }
 
+Json describe(const GpuPair& pair) {
+  Json memory = Json::object();
+  for (const MemoryRoute& way : pair.routes) {
+    memory[std::string(way.memory)] = {{"route", way.route_name()},
+                                       {"confidence", name_of(way.confidence)},
+                                       {"reasons", describe(way.reasons)}};
+  }
+  return {{"gpu", pair.gpu.device.pci_address}, {"peer", pair.peer.device.pci_address}, {"memory", memory}};
+}
+
 Json describe(const std::optional<UcxAnswer>& ucx) {
   if (!ucx) return {};
   Json plugins = Json::object();
@@ -97,10 +107,11 @@ std::string render_json(const Survey& survey, const Report& report, bool verbose
                 {"move_notify", describe(survey.kernel.move_notify)}}}};
   for (const host::GpuStack& stack : survey.machine.stacks)
     all["peer_memory"][stack.family] = describe(stack.peer_memory);
-  for (const char* key : {"gpus", "nics", "pairs"}) all[key] = Json::array();
+  for (const char* key : {"gpus", "nics", "pairs", "gpu_pairs"}) all[key] = Json::array();
   for (const GpuEntry& gpu : survey.all_gpus()) all["gpus"].push_back(describe(survey, gpu));
   for (const NicPort& port : survey.ports) all["nics"].push_back(describe(survey, port));
   for (const Pair& pair : report.pairs) all["pairs"].push_back(describe(pair));
+  for (const GpuPair& pair : report.gpu_pairs) all["gpu_pairs"].push_back(describe(pair));
   all["problems"] = describe(report.problems);
   all["ucx"] = describe(survey.answers.ucx);
   all["limits"] = describe(survey.limits);

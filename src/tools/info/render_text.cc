@@ -5,23 +5,12 @@
 
 #include "config.h"
 #include "tools/info/render.h"
+#include "tools/info/text_tables.h"
 
 namespace skua::info {
 namespace {
 
 using md::Reason;
-
-constexpr std::size_t kMostRows = 8;  // beyond this, a list is folded unless -v is given
-constexpr const char* kGreen = "32";
-constexpr const char* kYellow = "33";
-constexpr const char* kRed = "31";
-constexpr const char* kBold = "1";
-
-struct Cell {
-  std::string text;
-  const char* colour = nullptr;
-};
-using Row = std::vector<Cell>;
 
 const char* answer(std::optional<bool> value) { return !value ? "unknown" : *value ? "yes" : "no"; }
 
@@ -41,7 +30,26 @@ struct Finding {
   Reason reason;
   std::vector<const Pair*> pairs{};
   bool varies = false;  // other pairs have it with other evidence
+  std::vector<const GpuPair*> gpu_pairs{};
 };
+
+void gather_intra_node(const Report& report, bool verbose, std::vector<Finding>& findings) {
+  for (const GpuPair& pair : report.gpu_pairs) {
+    for (const MemoryRoute& way : pair.routes) {
+      for (const Reason& reason : way.reasons) {
+        if (is_in_legend(reason)) continue;
+        auto same = std::ranges::find_if(findings, [&](const Finding& finding) {
+          // The driver's words name the pair.
+          const bool alike =
+              !verbose && finding.reason.code == reason.code && reason.code == "no-peer-access";
+          return !finding.gpu_pairs.empty() && (finding.reason == reason || alike);
+        });
+        if (same == findings.end()) same = findings.insert(findings.end(), {reason});
+        if (std::ranges::count(same->gpu_pairs, &pair) == 0) same->gpu_pairs.push_back(&pair);
+      }
+    }
+  }
+}
 
 std::vector<Finding> gather(const Report& report, bool verbose) {
   std::vector<Finding> findings;
@@ -59,6 +67,7 @@ std::vector<Finding> gather(const Report& report, bool verbose) {
       same->varies = same->varies || same->reason != reason;
     }
   }
+  gather_intra_node(report, verbose, findings);
   std::ranges::stable_sort(findings, {}, [](const Finding& finding) { return finding.reason.kind; });
   return findings;
 }
@@ -78,6 +87,10 @@ class Page {
       add_matrix();
     } else if (!report_.pairs.empty()) {
       add_pairs();
+    }
+    if (!report_.gpu_pairs.empty()) {
+      table(intra_node_table(report_, style_.verbose));
+      if (const std::string legend = intra_node_legend(report_); !legend.empty()) line(legend);
     }
     add_findings();
     add_sources();
@@ -279,8 +292,18 @@ class Page {
     return joined(std::move(names));
   }
 
+  std::string intra_node_scope_of(const Finding& finding) const {
+    if (finding.gpu_pairs.size() == report_.gpu_pairs.size() || finding.reason.kind == Reason::Kind::unknown)
+      return "";
+    std::vector<std::string> names(finding.gpu_pairs.size());
+    std::ranges::transform(finding.gpu_pairs, names.begin(),
+                           [](const GpuPair* pair) { return label_of(*pair); });
+    return "; for " + folded(names);
+  }
+
   // Whom a finding concerns, in the fewest words.
   std::string scope_of(const Finding& finding) const {
+    if (!finding.gpu_pairs.empty()) return intra_node_scope_of(finding);
     std::set<std::string> gpus;
     std::set<std::string> nics;
     std::vector<std::string> pairs;

@@ -12,30 +12,15 @@ using Outcome = Trial::Outcome;
 
 constexpr std::uint64_t kSmallBar = std::uint64_t{512} << 20;
 
-std::string fix_by_leaving_out(const Settings& settings, Route route) {
-  std::vector<const char*> others;
-  for (const Route other : settings.routes) {
-    if (other != route) others.push_back(name_of(other));
-  }
-  if (!settings.allows(Route::staged)) others.push_back(name_of(Route::staged));
-  return fmt::format("export UCX_SKUA_ROUTES={}", fmt::join(others, ","));
-}
-
-Reason undecided(const Trial& trial) {
-  return md::unknown("trial-undecided",
-                     fmt::format("the trial of {} stopped early: {}", name_of(trial.route), trial.detail),
-                     "remove that cause, then skua_info --probe");
-}
-
 // For a trial that shows that a job would take the route and suffer for it.
 std::optional<Reason> judge_harm(const Settings& settings, const md::Pairing& pairing, const Trial& trial) {
   if (trial.route == Route::staged && (trial.outcome == Outcome::fault || trial.outcome == Outcome::died))
     return md::cannot("staging-failed", trial.detail, "UCX_LOG_LEVEL=diag skua_info --probe");
   if (trial.outcome == Outcome::died)
     return md::cannot("trial-died", trial.detail,
-                      fix_by_leaving_out(settings, trial.route) + "; sudo dmesg | tail");
+                      fix_by_leaving_out(settings, {trial.route}) + "; sudo dmesg | tail");
   if (trial.outcome == Outcome::left_vram)
-    return md::cannot("buffer-left-vram", trial.detail, fix_by_leaving_out(settings, trial.route));
+    return md::cannot("buffer-left-vram", trial.detail, fix_by_leaving_out(settings, {trial.route}));
   if (trial.outcome != Outcome::fault) return std::nullopt;
   Reason fault = md::path_fault(pairing.gpu.place, pairing.nic.place);
   fault.text = fmt::format("over {}, {}: {}", name_of(trial.route), trial.detail, fault.text);
@@ -104,9 +89,7 @@ Pair judge_pair(const Survey& survey, const GpuEntry& gpu, const NicPort& port) 
     } else if (pair.route != Route::staged) {
       break;
     } else if (verdict.expected) {
-      verdict.reasons = {md::chosen(
-          "route-outranked", fmt::format("UCX_SKUA_ROUTES puts staged before {}", name_of(verdict.route)),
-          "unset UCX_SKUA_ROUTES")};
+      verdict.reasons = {outranked(Route::staged, verdict.route)};
     }
     // Doubts about a route that is out anyway would only distract.
     if (pair.route != verdict.route && std::ranges::any_of(verdict.reasons, &Reason::excludes))
@@ -159,6 +142,27 @@ void add_reasons(std::vector<Reason>& to, const std::vector<Reason>& reasons) {
   }
 }
 
+std::string fix_by_leaving_out(const Settings& settings, const std::vector<Route>& routes) {
+  std::vector<const char*> others;
+  for (const Route other : settings.routes) {
+    if (std::ranges::count(routes, other) == 0) others.push_back(name_of(other));
+  }
+  if (!settings.allows(Route::staged)) others.push_back(name_of(Route::staged));
+  return fmt::format("export UCX_SKUA_ROUTES={}", fmt::join(others, ","));
+}
+
+Reason undecided(const Trial& trial) {
+  return md::unknown("trial-undecided",
+                     fmt::format("the trial of {} stopped early: {}", name_of(trial.route), trial.detail),
+                     "remove that cause, then skua_info --probe");
+}
+
+Reason outranked(Route first, Route faster) {
+  return md::chosen("route-outranked",
+                    fmt::format("UCX_SKUA_ROUTES puts {} before {}", name_of(first), name_of(faster)),
+                    "unset UCX_SKUA_ROUTES");
+}
+
 const char* name_of(Confidence confidence) {
   constexpr const char* names[] = {"inferred", "registered", "verified"};
   return names[static_cast<int>(confidence)];
@@ -190,13 +194,14 @@ std::optional<Reason> judge_port(const Survey& survey, const NicPort& port) {
 }
 
 Report judge(const Survey& survey) {
-  Report report{{}, judge_ucx(survey)};
+  Report report{{}, judge_gpu_pairs(survey), judge_ucx(survey)};
   if (survey.config_problem) report.problems.push_back(*survey.config_problem);
   add_reasons(report.problems, judge_gpus(survey));
   if (survey.ports.empty()) {
-    report.problems.push_back(
-        md::cannot("no-nic", "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged",
-                   "none if the node has no such NIC; sudo modprobe mlx5_ib  # or bnxt_re, efa, irdma"));
+    report.problems.push_back(md::cannot(
+        "no-nic",
+        "no RDMA NIC shows in /sys/class/infiniband, so GPU buffers are staged on their way to other hosts",
+        "none if the node has no such NIC; sudo modprobe mlx5_ib  # or bnxt_re, efa, irdma"));
   }
   judge_process(survey, report.problems);
 

@@ -26,8 +26,26 @@ struct Pair {
   const char* route_name() const { return route ? name_of(*route) : "none"; }
 };
 
+// How one kind of memory travels between two GPUs, in two processes of the host.
+struct MemoryRoute {
+  std::string_view memory;
+  std::optional<Route> route;  // empty where skua would not carry it
+  Confidence confidence = Confidence::inferred;
+  std::vector<md::Reason> reasons{};
+  std::optional<IntraNodeTrial> untried{};  // the trial that would verify it
+
+  const char* route_name() const { return route ? name_of(*route) : "none"; }
+};
+
+struct GpuPair {
+  GpuEntry gpu;
+  GpuEntry peer;  // may be the same
+  std::vector<MemoryRoute> routes{};
+};
+
 struct Report {
   std::vector<Pair> pairs;
+  std::vector<GpuPair> gpu_pairs;
   std::vector<md::Reason> problems;  // that are not one pair's
 };
 
@@ -40,6 +58,12 @@ std::vector<md::Reason> judge_ucx(const Survey& survey);
 
 // The GPUs that are missing, left out or unusable.
 std::vector<md::Reason> judge_gpus(const Survey& survey);
+
+std::vector<GpuPair> judge_gpu_pairs(const Survey& survey);
+
+md::Reason undecided(const Trial& trial);
+md::Reason outranked(Route first, Route faster);
+std::string fix_by_leaving_out(const Settings& settings, const std::vector<Route>& routes);
 
 // Those that `to` lacks.
 void add_reasons(std::vector<md::Reason>& to, const std::vector<md::Reason>& reasons);

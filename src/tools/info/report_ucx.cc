@@ -117,9 +117,8 @@ std::vector<Reason> judge_ucx(const Survey& survey) {
   if (!survey.answers.ucx) return problems;
   const UcxAnswer& ucx = *survey.answers.ucx;
   if (!ucx.version_error.empty()) {
-    problems.push_back(
-        md::cannot("ucx-version", ucx.version_error,
-                   "put one of those first in LD_LIBRARY_PATH, or upgrade skua"));
+    problems.push_back(md::cannot("ucx-version", ucx.version_error,
+                                  "put one of those first in LD_LIBRARY_PATH, or upgrade skua"));
   } else if (const auto lost = judge_search_path(ucx)) {
     problems.push_back(*lost);
   }

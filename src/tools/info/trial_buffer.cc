@@ -6,13 +6,23 @@
 
 namespace skua::info {
 
-Result<GpuBuffer> GpuBuffer::allocate(const Trial& trial, std::size_t length) {
+Result<GpuBuffer> GpuBuffer::allocate(const Trial& trial, std::size_t length, md::MemoryKind kind) {
   md::Runtime* runtime = runtime_named(trial.vendor);
   if (runtime == nullptr) return fail(UCS_ERR_NO_DEVICE, "the GPU's driver did not start a second time");
-  const auto address = runtime->allocate(trial.device, md::MemoryKind::device, length);
-  SKUA_TRY(address);
-  GpuBuffer buffer(runtime, *address);
-  const auto allocation = runtime->classify(*address);
+  GpuBuffer buffer;
+  if (kind == md::MemoryKind::vmm) {
+    const auto neighbour = allocate(trial, 1);  // names the context
+    SKUA_TRY(neighbour);
+    auto mapping = runtime->allocate_shareable(neighbour->allocation(), length);
+    SKUA_TRY(mapping);
+    void* address = reinterpret_cast<void*>((*mapping)->address);
+    buffer.memory_ = {std::shared_ptr<md::Mapping>(std::move(*mapping)), address};
+  } else {
+    const auto address = runtime->allocate(trial.device, kind, length);
+    SKUA_TRY(address);
+    buffer.memory_ = {*address, [runtime](void* memory) { static_cast<void>(runtime->free(memory)); }};
+  }
+  const auto allocation = runtime->classify(buffer.address());
   if (!allocation)
     return fail(UCS_ERR_IO_ERROR, "the GPU's driver does not know the memory that it allocated");
   buffer.allocation_ = *allocation;

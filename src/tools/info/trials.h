@@ -19,24 +19,25 @@ void try_zero_copy(Trial& trial, const md::Pairing& pairing, const NicPort& port
 // Puts from one GPU buffer to another through UCP and skua's staging engine, and times that.
 void try_staged(Trial& trial, const Announce& announce);
 
-// Plain device memory on the GPU of a trial.
+// Gets and puts between this process and a second one, for each trial that `next` gives, up to one that dies.
+// No driver has started yet.
+void try_intra_node(const std::function<IntraNodeTrial*()>& next, const Announce& announce);
+
+// Memory on the GPU of a trial.
 class GpuBuffer {
  public:
-  static Result<GpuBuffer> allocate(const Trial& trial, std::size_t length);
+  // VMM memory has a POSIX descriptor. No pool's memory can be had.
+  static Result<GpuBuffer> allocate(const Trial& trial, std::size_t length,
+                                    md::MemoryKind kind = md::MemoryKind::device);
 
   void* address() const { return memory_.get(); }
   const md::Allocation& allocation() const { return allocation_; }
   Result<> copy(md::Direction direction, std::span<std::byte> host) const;
 
  private:
-  struct Free {
-    md::Runtime* runtime;
-    void operator()(void* address) const { static_cast<void>(runtime->free(address)); }
-  };
+  GpuBuffer() = default;
 
-  GpuBuffer(md::Runtime* runtime, void* address) : memory_(address, {runtime}) {}
-
-  std::unique_ptr<void, Free> memory_;
+  std::shared_ptr<void> memory_;
   md::Allocation allocation_;
 };
 

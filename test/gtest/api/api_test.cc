@@ -148,6 +148,8 @@ TEST(Api, WithoutANicStagesAndSaysWhy) {
   skua_route_t route{};
   EXPECT_EQ(skua_query_route(buffer.data(), kSize, nullptr, &route, why.data(), 7), SKUA_OK);
   EXPECT_STREQ(skua_route_name(route), "staged");
+  EXPECT_STREQ(skua_route_name(SKUA_ROUTE_IPC), "ipc");
+  EXPECT_STREQ(skua_route_name(SKUA_ROUTE_RELAY), "relay");
   EXPECT_EQ(why, std::string("no-nic\0#", 8));
 
   setenv("UCX_SKUA_ROUTES", "dmabuf", 1);

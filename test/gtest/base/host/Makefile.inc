@@ -9,5 +9,6 @@ check_LTLIBRARIES += libspill.la
 libspill_la_LDFLAGS = -module -avoid-version -rpath /nowhere
 libspill_la_SOURCES = test/info/spill.cc
 
-EXTRA_DIST += test/fuzz/kernel_config.cc test/info/snapshot-format-1.tar.gz test/info/tree.py \
+EXTRA_DIST += test/fuzz/kernel_config.cc test/info/snapshot-format-1.tar.gz test/info/snapshot-format-1.json \
+	test/info/tree.py \
 	test/info/test_files.py test/info/test_hosts.py test/info/test_live.py test/info/trials.sh
