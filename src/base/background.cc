@@ -34,7 +34,10 @@ State*& state() {
   return current;
 }
 
+thread_local bool is_background = false;
+
 void work_until_idle(State& all) {
+  is_background = true;
   std::unique_lock lock(all.mutex);
   while (!all.waiting.empty() && !all.exiting) {
     std::function<void()> work = std::move(all.waiting.front());
@@ -76,6 +79,8 @@ void drain() noexcept {
   std::unique_lock lock(all.mutex);
   all.stopped.wait(lock, [&] { return !all.running || all.exiting; });
 }
+
+bool is_current_thread() noexcept { return is_background; }
 
 std::thread start_thread(const char* name, std::function<void()> body) {
   // A thread inherits its creator's mask.

@@ -21,6 +21,9 @@ void dispose(Owner object) noexcept {
 // Waits for all work so far. Not for the progress path, nor for the work itself.
 void drain() noexcept;
 
+// Whether the caller is such work.
+bool is_current_thread() noexcept;
+
 // A named thread that takes none of the application's signals.
 std::thread start_thread(const char* name, std::function<void()> body);
 

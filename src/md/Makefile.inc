@@ -17,7 +17,10 @@ libmdcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libmdcuda_la_SOURCES = \
 	src/md/cuda/contexts.cc src/md/cuda/contexts.h \
 	src/md/cuda/driver.cc src/md/cuda/driver.h \
-	src/md/cuda/queue.cc src/md/cuda/queue.h \
+	src/md/cuda/idle_gate.cc src/md/cuda/idle_gate.h \
+	src/md/cuda/kernel.cc src/md/cuda/kernel.h src/md/cuda/kernel_source.cc src/md/cuda/kernel_source.h \
+	src/md/cuda/queue.h src/md/cuda/device_queue.cc src/md/cuda/engine_queue.cc src/md/cuda/staging_queue.cc \
+	src/md/cuda/resources.cc src/md/cuda/resources.h \
 	src/md/cuda/runtime.cc src/md/cuda/arrival_watch.h src/md/cuda/stall_watch.h \
 	src/md/cuda/sharing.cc src/md/cuda/sharing.h \
 	src/md/cuda/stream.cc src/md/cuda/stream.h \

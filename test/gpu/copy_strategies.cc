@@ -34,6 +34,8 @@ constexpr Named kStrategies[] = {
     {"rows", {.max_word_bytes = 0, .max_row_copies = 64, .always_rows = true}},
     {"plain", {.max_word_bytes = 0, .max_row_bytes = 0}},
     {"no batch", {.max_word_bytes = 0, .max_row_bytes = 0, .batch_call = false}},
+    {"no watch", {.max_watched_bytes = 0}},
+    {"no kernel", {.kernel = false}},
     {"events", {.flag = false}},
     {"flags", {.least_event_bytes = SIZE_MAX}},
 };
@@ -66,10 +68,12 @@ class Rank {
     cuda_.require(cuda_.cuCtxSetCurrent(context));
     cuda_.require(cuda_.cuMemAlloc(&device_, kRingBytes));
     cuda_.require(cuda_.cuMemHostRegister(shared.ring, kRingBytes, CU_MEMHOSTREGISTER_PORTABLE));
+    const auto resources = std::make_shared<md::cuda::Resources>(
+        cuda_, *must(md::cuda::Context::identify(cuda_, context)), false);
+    must(resources->kernel.load(resources->gate));
     for (const Named& named : kStrategies) {
       const auto open = [&](Direction direction) {
-        const auto identity = *must(md::cuda::Context::identify(cuda_, context));
-        return Lane{std::move(*must(md::cuda::create_queue(cuda_, identity, direction, named.strategy)))};
+        return Lane{std::move(*must(md::cuda::create_queue(resources, direction, named.strategy)))};
       };
       ways_.push_back({open(Direction::to_device), open(Direction::to_host)});
     }
@@ -116,12 +120,12 @@ class Rank {
   template <class Measure>
   void table(const std::string& title, Measure measure) {
     std::string text = fmt::format("\n{}\n{:>8}", title, "bytes");
-    for (const Named& named : kStrategies) text += fmt::format("{:>9}", named.name);
+    for (const Named& named : kStrategies) text += fmt::format("{:>10}", named.name);
     for (const std::size_t size : kSizes) {
       text += fmt::format("\n{:8}", size);
       for (Way& way : ways_) {
         barrier();
-        text += fmt::format("{:9.2f}", measure(way, size));
+        text += fmt::format("{:10.2f}", measure(way, size));
       }
     }
     if (first_) std::puts(text.c_str());

@@ -1,9 +1,11 @@
 #pragma once
 
 #include <atomic>
+#include <future>
 #include <stdexcept>
 
 #include "md/cuda/driver.h"
+#include "sim/control.h"
 
 // What a CUDA application does around skua, for tests and experiments. Failures throw.
 namespace skua::test {
@@ -15,9 +17,10 @@ namespace skua::test {
   X(cuMemPoolCreate)              \
   X(cuMemAllocFromPoolAsync)      \
   X(cuCtxCreate)                  \
-  X(cuModuleLoadData)             \
-  X(cuModuleGetFunction)          \
-  X(cuLaunchKernel)
+  X(cuCtxSynchronize)             \
+  X(cuMemGetInfo)                 \
+  X(cuStreamBeginCapture)         \
+  X(cuStreamEndCapture)
 
 class CudaApplication : public md::cuda::Driver {
  public:
@@ -48,13 +51,23 @@ class CudaApplication : public md::cuda::Driver {
 #endif
   }
 
-  bool runs_kernels() const { return cuLaunchKernel != nullptr; }
+  bool runs_kernels() const { return sim::control() == nullptr; }
 };
 
-// Fills the current context's GPU from its default stream, until the object goes or `seconds` have passed.
+// Runs in the current context until the object goes or `seconds` have passed: by default on the whole GPU,
+// from the default stream. The simulated driver only pretends.
 class BusyKernel {
  public:
-  BusyKernel(const CudaApplication& cuda, unsigned seconds) : cuda_(cuda) {
+  BusyKernel(const CudaApplication& cuda, unsigned seconds, bool whole_gpu = true, CUstream stream = nullptr)
+      : cuda_(cuda), stream_(stream) {
+    if (!cuda.runs_kernels()) {
+      sim::control()->run_kernel(true);
+      timer_ = std::async(std::launch::async, [seconds, stopped = stopped_.get_future()] {
+        stopped.wait_for(std::chrono::seconds(seconds));
+        sim::control()->run_kernel(false);
+      });
+      return;
+    }
     CUmodule module = nullptr;
     CUfunction function = nullptr;
     cuda.require(cuda.cuModuleLoadData(&module, kSource));
@@ -65,19 +78,24 @@ class BusyKernel {
     cuda.require(cuda.cuDeviceGetAttribute(&processors, CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT, 0));
     std::uint64_t nanoseconds = seconds * std::uint64_t{1'000'000'000};
     void* arguments[] = {static_cast<void*>(&stop_), &nanoseconds};
-    cuda.require(
-        cuda.cuLaunchKernel(function, 2 * processors, 1, 1, 1024, 1, 1, 0, nullptr, arguments, nullptr));
+    cuda.require(cuda.cuLaunchKernel(function, whole_gpu ? 2 * processors : 1, 1, 1, 1024, 1, 1, 0, stream,
+                                     arguments, nullptr));
   }
   BusyKernel(const BusyKernel&) = delete;
   BusyKernel& operator=(const BusyKernel&) = delete;
 
   ~BusyKernel() {
+    stopped_.set_value();
+    if (timer_.valid()) return;
     stop().store(1);
-    cuda_.cuStreamSynchronize(nullptr);
+    cuda_.cuStreamSynchronize(stream_);
     cuda_.cuMemFreeHost(stop_);
   }
 
-  bool running() const { return cuda_.cuStreamQuery(nullptr) == CUDA_ERROR_NOT_READY; }
+  bool running() const {
+    if (timer_.valid()) return timer_.wait_for(std::chrono::seconds(0)) == std::future_status::timeout;
+    return cuda_.cuStreamQuery(stream_) == CUDA_ERROR_NOT_READY;
+  }
 
  private:
   // One thread of each block looks at the flag once a millisecond, so as to leave PCIe to the copies.
@@ -115,7 +133,10 @@ class BusyKernel {
   std::atomic_ref<unsigned> stop() const { return std::atomic_ref(*static_cast<unsigned*>(stop_)); }
 
   const CudaApplication& cuda_;
+  CUstream stream_;
   void* stop_ = nullptr;
+  std::promise<void> stopped_;
+  std::future<void> timer_;
 };
 
 }  // namespace skua::test

@@ -31,7 +31,7 @@ stage_sim_cuda_libcuda_so_1_LINK = $(SIM_LINK)
 stage_sim_cuda_libcuda_so_1_LDADD = stage/sim/libskuasim.so
 stage_sim_cuda_libcuda_so_1_SOURCES = \
 	test/sim/cuda/device.cc test/sim/cuda/driver.h test/sim/cuda/ipc.cc test/sim/cuda/memory.cc \
-	test/sim/cuda/stream.cc test/sim/cuda/vmm.cc
+	test/sim/cuda/capture.cc test/sim/cuda/kernel.cc test/sim/cuda/stream.cc test/sim/cuda/vmm.cc
 
 stage_sim_cuda_libcudart_so_13_LINK = $(SIM_LINK) -Wl,--default-symver
 stage_sim_cuda_libcudart_so_13_LDADD = stage/sim/cuda/libcuda.so.1

@@ -57,7 +57,8 @@ class Control {
   // While held, asynchronous work runs only for a call that blocks on it.
   virtual void hold_copies(bool hold) = 0;
 
-  // While a kernel of the application runs, the CUDA calls that wait for kernels on a real GPU block.
+  // While a kernel of the application runs in the default stream, the CUDA calls that wait for kernels on a
+  // real GPU block. Those that free, unpin or load hold up the other threads' copies and launches meanwhile.
   virtual void run_kernel(bool running) = 0;
 
  protected:

@@ -15,10 +15,24 @@ Contexts::~Contexts() {
   }
 }
 
-Result<Context> Contexts::for_memory_on(int device) {
-  Gpu& gpu = gpus_[device];
+Result<Context> Contexts::for_memory_at(std::uintptr_t address, int device) {
+  if (device >= 0 && primary_is_active(device)) return primary(device, true);
+  if (device >= 0 && current_device() == device) return current();
+  for (int other = 0; other < std::ssize(gpus_); ++other) {
+    if (!primary_is_active(other) && current_device() != other) continue;
+    auto context = on(other);
+    if (context && has_access(driver_, context->handle, address)) return context;
+  }
+  return Context{};
+}
+
+Result<Context> Contexts::on(int device) {
   const bool active = primary_is_active(device);
-  if (!active && current_device() == device) return current();
+  return !active && current_device() == device ? current() : primary(device, active);
+}
+
+Result<Context> Contexts::primary(int device, bool active) {
+  Gpu& gpu = gpus_[device];
   CUcontext primary = gpu.primary;
   if (primary == nullptr || !active) {  // cudaDeviceReset ends it however often it was retained
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDevicePrimaryCtxRetain, &primary, gpu.handle));
@@ -34,7 +48,7 @@ Result<Context> Contexts::for_allocating_on(int device) {
   for (int other = 0; device < 0 && other < count; ++other) {
     if (primary_is_active(other)) device = other;
   }
-  if (device >= 0) return for_memory_on(device);
+  if (device >= 0) return on(device);
   return fail(UCS_ERR_NO_DEVICE, "the process uses no NVIDIA GPU yet: select one before allocating on it");
 }
 

@@ -18,8 +18,13 @@ class Contexts {
   Contexts& operator=(const Contexts&) = delete;
   ~Contexts();
 
-  // For VMM and pool memory. It does not depend on the calling thread if the primary context is active.
-  Result<Context> for_memory_on(int device);
+  // For VMM and pool memory at `address`, which lies on `device`, or on the host if that is below 0. It is a
+  // context that the process has already, and does not depend on the calling thread if the GPU's primary one
+  // is active. The handle is null if there is none.
+  Result<Context> for_memory_at(std::uintptr_t address, int device);
+
+  // Makes the primary context if the process has none on the GPU.
+  Result<Context> on(int device);
 
   // A `device` below 0 is the calling thread's, or else the first that the process uses.
   Result<Context> for_allocating_on(int device);
@@ -33,6 +38,7 @@ class Contexts {
   std::optional<int> current_device() const;
   bool primary_is_active(int device) const;
   Result<Context> current() const;
+  Result<Context> primary(int device, bool active);
 
   const Driver& driver_;
   std::vector<Gpu> gpus_;

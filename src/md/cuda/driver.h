@@ -3,8 +3,10 @@
 #include <cuda.h>
 #include <cudaTypedefs.h>
 
+#include <array>
 #include <cstdint>
 #include <span>
+#include <utility>
 
 #include "base/fork.h"
 #include "base/result.h"
@@ -66,6 +68,15 @@ static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or lat
   X(cuMemHostRegister)                  \
   X(cuMemHostUnregister)                \
   X(cuStreamCreateWithPriority)         \
+  X(cuStreamIsCapturing)                \
+  X(cuLinkCreate)                       \
+  X(cuLinkAddData)                      \
+  X(cuLinkComplete)                     \
+  X(cuLinkDestroy)                      \
+  X(cuModuleLoadData)                   \
+  X(cuModuleGetFunction)                \
+  X(cuModuleUnload)                     \
+  X(cuLaunchKernel)                     \
   X(cuStreamDestroy)                    \
   X(cuStreamQuery)                      \
   X(cuStreamSynchronize)                \
@@ -104,6 +115,7 @@ class Driver {
                       std::size_t count, CUstream stream) const;
 
   ProcessMark process;
+  int version = 0;  // 12010 for CUDA 12.1
 
  private:
 #if CUDA_VERSION >= 12080
@@ -125,12 +137,40 @@ struct Context {
   bool alive(const Driver& driver) const;
 };
 
-// Stream writes reach neither managed nor pool memory, which get queues of their own: this bit of
-// Allocation::context.
-constexpr std::uint64_t kNoStreamWrites = 1;
+// An answer of cuPointerGetAttributes. Those that do not apply to a pointer are left as they were.
+struct Question {
+  CUpointer_attribute attribute;
+  void* answer;
+};
 
+bool ask(const Driver& driver, const void* address, std::span<CUpointer_attribute> attributes,
+         void** answers);
+
+template <std::same_as<Question>... Questions>
+bool ask(const Driver& driver, const void* address, Questions... questions) {
+  std::array attributes{questions.attribute...};
+  std::array answers{questions.answer...};
+  return ask(driver, address, attributes, answers.data());
+}
+
+// Whether the GPU of `context` has been granted the VMM or pool memory at `address`.
+bool has_access(const Driver& driver, CUcontext context, std::uintptr_t address);
+
+// Allocation::context is the context's id and two bits for memory that needs queues of its own: stream writes
+// reach neither managed nor pool memory, and a kernel would make managed memory migrate.
+constexpr std::uint64_t kNoStreamWrites = 1;
+constexpr std::uint64_t kMigrates = 2;
+constexpr unsigned kContextShift = 2;
+
+// The handle is null for memory that none of the process's contexts can reach.
 inline Context context_of(const Allocation& allocation) {
-  return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> 1};
+  return {static_cast<CUcontext>(allocation.context_handle), allocation.context >> kContextShift};
+}
+
+// The destination and the source.
+inline std::pair<CUdeviceptr, CUdeviceptr> ends_of(const Copy& copy, Direction direction) {
+  if (direction == Direction::to_device) return {copy.device, copy.host_on_gpu};
+  return {copy.host_on_gpu, copy.device};
 }
 
 // While any thread captures a graph in global mode, calls that allocate, query or wait fail and break the

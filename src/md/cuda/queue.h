@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <memory>
 
-#include "md/cuda/driver.h"
+#include "md/cuda/resources.h"
 #include "md/gpu/runtime.h"
 
 namespace skua::md::cuda {
@@ -21,10 +21,19 @@ struct Strategy {
   bool flag = true;                    // a batch ends in a stream write to pinned memory, not in an event,
   std::size_t least_event_bytes = std::size_t{64} << 10;  // unless it is this long and follows another,
   std::size_t most_flag_bytes = std::size_t{256} << 10;   // or so long that another is likely to follow
+  bool kernel = true;                                     // many small copies share one launch
 };
 
-// With Direction::to_device, and neither words nor rows, the source may be GPU memory as well.
-Result<std::unique_ptr<CopyQueue>> create_queue(const Driver& driver, Context context, Direction direction,
-                                                Strategy strategy);
+// Between the host and a GPU.
+Result<std::unique_ptr<CopyQueue>> create_queue(const std::shared_ptr<Resources>& resources,
+                                                Direction direction, Strategy strategy);
+// The same, by the driver's calls alone.
+Result<std::unique_ptr<CopyQueue>> create_engine_queue(const std::shared_ptr<Resources>& resources,
+                                                       Direction direction, Strategy strategy);
+
+// `resources` are those of the destination.
+Result<std::unique_ptr<CopyQueue>> create_device_queue(const std::shared_ptr<Resources>& resources,
+                                                       const Allocation& destination,
+                                                       const Allocation& source);
 
 }  // namespace skua::md::cuda

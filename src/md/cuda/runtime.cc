@@ -5,10 +5,13 @@
 #include <array>
 #include <cctype>
 #include <cstring>
+#include <mutex>
 #include <vector>
 
+#include "base/background.h"
 #include "base/file_descriptor.h"
 #include "base/log.h"
+#include "base/settings.h"
 #include "md/cuda/contexts.h"
 #include "md/cuda/driver.h"
 #include "md/cuda/queue.h"
@@ -20,29 +23,8 @@
 namespace skua::md::cuda {
 namespace {
 
-// An answer of cuPointerGetAttributes. Those that do not apply to a pointer are left as they were.
-struct Question {
-  CUpointer_attribute attribute;
-  void* answer;
-};
-
-template <class... Questions>
-bool ask(const Driver& driver, const void* address, Questions... questions) {
-  std::array attributes{questions.attribute...};
-  std::array answers{questions.answer...};
-  const auto query = [&] {
-    return driver.cuPointerGetAttributes(attributes.size(), attributes.data(), answers.data(),
-                                         reinterpret_cast<CUdeviceptr>(address));
-  };
-  CUresult result = query();
-  // A host pointer is no error. Without an answer UCP takes the memory for the host's, so insist.
-  if (result != CUDA_SUCCESS) result = query();
-  if (result != CUDA_SUCCESS && result != CUDA_ERROR_DEINITIALIZED && log::first_time("ask CUDA")) {
-    log::warn("cannot tell GPU from host memory: {}",
-              driver.check("cuPointerGetAttributes", result).error().message);
-  }
-  return result == CUDA_SUCCESS;
-}
+// From here on, a blocking copy of pinned memory does without the bounce buffer.
+constexpr std::size_t kLeastDirectBytes = std::size_t{64} << 10;
 
 class ExportedRange : public Dmabuf {
  public:
@@ -57,33 +39,43 @@ class ExportedRange : public Dmabuf {
 
 class RegisteredRange : public PinnedRange {
  public:
-  RegisteredRange(const Driver& driver, Context context, void* host)
-      : driver_(driver), context_(context), host_(host) {}
+  RegisteredRange(std::shared_ptr<Resources> resources, void* host)
+      : resources_(std::move(resources)), host_(host) {}
   RegisteredRange(const RegisteredRange&) = delete;
   RegisteredRange& operator=(const RegisteredRange&) = delete;
 
   ~RegisteredRange() override {
-    if (!context_.alive(driver_)) return;
-    const ContextScope scope(driver_, context_.handle);
-    driver_.cuMemHostUnregister(host_);
+    const Driver& driver = resources_->driver;
+    if (!resources_->context.alive(driver)) return;
+    const ContextScope scope(driver, resources_->context.handle);
+    resources_->gate.wait();
+    driver.cuMemHostUnregister(host_);
   }
 
  private:
-  const Driver& driver_;
-  Context context_;
+  std::shared_ptr<Resources> resources_;
   void* host_;
+};
+
+// What the driver says of a pointer first.
+struct Identity {
+  std::uint64_t id = 0;  // 0 for memory that is the CPU's to touch
+  CUcontext owner = nullptr;
+  bool on_host = false;
 };
 
 class CudaRuntime final : public Runtime {
  public:
+  ~CudaRuntime() override { background::drain(); }  // work there may still call the driver
+
   Result<> open();
 
   std::string driver_version() const override {
-    return fmt::format("{}.{}", version_ / 1000, version_ % 1000 / 10);
+    return fmt::format("{}.{}", driver_.version / 1000, driver_.version % 1000 / 10);
   }
   std::span<const Device> devices() const override { return devices_; }
   std::optional<Allocation> classify(const void* address) override;
-  std::uint64_t allocation_id(const void* address) override;
+  std::uint64_t allocation_id(const void* address) override { return identify(address).id; }
   Result<void*> allocate(int device, MemoryKind kind, std::size_t length) override;
   Result<> free(void* address) override;
   Result<> prepare_for_rdma(const Allocation& allocation) override;
@@ -95,29 +87,32 @@ class CudaRuntime final : public Runtime {
                                                          const Allocation& source) override;
   Result<> copy(const Allocation& allocation, Direction direction, void* host, std::uintptr_t device,
                 std::size_t length) override;
-  Result<SharedHandle> export_memory(const Allocation& allocation) override {
-    return cuda::export_memory(driver_, allocation);
-  }
+  Result<SharedHandle> export_memory(const Allocation& allocation) override;
   Result<std::unique_ptr<Mapping>> import_memory(const Allocation& user, const SharedHandle& handle,
-                                                 std::size_t length) override {
-    return cuda::import_memory(driver_, user, handle, length);
-  }
-  Result<std::unique_ptr<Mapping>> allocate_shareable(const Allocation& user, std::size_t length) override {
-    return cuda::allocate_shareable(driver_, user, length);
-  }
+                                                 std::size_t length) override;
+  Result<std::unique_ptr<Mapping>> allocate_shareable(const Allocation& user, std::size_t length) override;
   Result<> check_peer_access(int device, const DeviceId& peer) override;
 
  private:
   Result<Device> describe(CUdevice handle) const;
+  void prepare_context();
+  Result<> set_sync_memops() const;
+  Identity identify(const void* address) const;
+  void find_context(std::uintptr_t address, const Identity& identity, Allocation& allocation);
   bool is_vmm(const void* address) const;
   void narrow_to_chunk(const void* address, Allocation& allocation) const;
-  Result<std::unique_ptr<PinnedRange>> register_host(Context context, void* host, std::size_t length) const;
+  std::shared_ptr<Resources> resources_of(Context context);
+  Result<std::shared_ptr<Resources>> resources_for(const Allocation& user);
+  bool is_pinned(void* host, std::size_t length) const;
+  Result<std::unique_ptr<PinnedRange>> register_host(const Allocation& user, void* host, std::size_t length);
 
   Driver driver_;
-  int version_ = 0;
+  bool may_load_kernel_ = Settings::read().copy_kernel;
   std::vector<CUdevice> gpus_;
   std::vector<Device> devices_;
   std::unique_ptr<Contexts> contexts_;
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Resources>> resources_;
   SharedPins pins_;
   BlockingCopier copier_;
 };
@@ -131,7 +126,6 @@ Result<> CudaRuntime::open() {
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGetCount, &count));
   }
   if (count == 0) return fail(UCS_ERR_NO_DEVICE, "no NVIDIA GPU");
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDriverGetVersion, &version_));
   gpus_.resize(count);
   for (int index = 0; index < count; ++index) {
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuDeviceGet, &gpus_[index], index));
@@ -140,7 +134,36 @@ Result<> CudaRuntime::open() {
     devices_.push_back(std::move(*device));
   }
   contexts_ = std::make_unique<Contexts>(driver_, gpus_);
+  prepare_context();
   return {};
+}
+
+// These steps wait for kernels, and setting the flag can deadlock with a launch in another thread. So a
+// context that is in use already takes them now, and not during a transfer.
+void CudaRuntime::prepare_context() {
+  const auto context = contexts_->for_allocating_on(-1);
+  if (!context) return;
+  const ContextScope scope(driver_, context->handle);
+  if (!scope) return;
+  if (const Result<> set = set_sync_memops(); !set) log::report(set.error(), log::Level::debug);
+  resources_of(*context)->prepare();
+}
+
+std::shared_ptr<Resources> CudaRuntime::resources_of(Context context) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& resources : resources_) {
+    if (resources->context.id == context.id) return resources;
+  }
+  std::erase_if(resources_, [this](const auto& old) { return !old->context.alive(driver_); });
+  return resources_.emplace_back(std::make_shared<Resources>(driver_, context, may_load_kernel_));
+}
+
+// Only work on memory that no context reaches makes a new one.
+Result<std::shared_ptr<Resources>> CudaRuntime::resources_for(const Allocation& user) {
+  if (user.context_handle != nullptr) return resources_of(context_of(user));
+  const auto context = contexts_->on(user.device);
+  SKUA_TRY(context);
+  return resources_of(*context);
 }
 
 Result<Device> CudaRuntime::describe(CUdevice handle) const {
@@ -171,16 +194,15 @@ Result<Device> CudaRuntime::describe(CUdevice handle) const {
 }
 
 std::optional<Allocation> CudaRuntime::classify(const void* address) {
-  Allocation allocation{.runtime = this, .id = allocation_id(address)};
-  if (allocation.id == 0) return std::nullopt;
-  CUcontext owner = nullptr;
+  const Identity identity = identify(address);
+  if (identity.id == 0) return std::nullopt;
+  Allocation allocation{.runtime = this, .id = identity.id};
   CUmemoryPool pool = nullptr;
   unsigned managed = 0;
   unsigned rdma_capable = 0;
   unsigned has_legacy_handle = 0;
   std::uint64_t handle_types = 0;
-  if (!ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_CONTEXT, static_cast<void*>(&owner)},
-           Question{CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, static_cast<void*>(&pool)},
+  if (!ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE, static_cast<void*>(&pool)},
            Question{CU_POINTER_ATTRIBUTE_IS_MANAGED, &managed},
            Question{CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE, &rdma_capable},
            Question{CU_POINTER_ATTRIBUTE_IS_LEGACY_CUDA_IPC_CAPABLE, &has_legacy_handle},
@@ -193,7 +215,7 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
   allocation.device = std::clamp(allocation.device, 0, static_cast<int>(devices_.size()) - 1);
   if (managed != 0) {
     allocation.kind = MemoryKind::managed;
-  } else if (pool != nullptr || owner == nullptr) {
+  } else if (pool != nullptr || identity.owner == nullptr) {
     // A graph's allocations name no pool, yet are no more fit for export than a pool's.
     allocation.kind = pool == nullptr && is_vmm(address) ? MemoryKind::vmm : MemoryKind::pool;
   }
@@ -202,27 +224,41 @@ std::optional<Allocation> CudaRuntime::classify(const void* address) {
   allocation.shareable = allocation.kind == MemoryKind::device
                              ? has_legacy_handle != 0
                              : managed == 0 && (handle_types & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0;
-
-  // Without a context it is GPU memory all the same, and the copies will say what is wrong.
-  const auto context =
-      owner != nullptr ? Context::identify(driver_, owner) : contexts_->for_memory_on(allocation.device);
-  if (context) {
-    allocation.context_handle = context->handle;
-    allocation.context = context->id << 1 | (stays_put ? 0 : kNoStreamWrites);
-  } else {
-    log::diag("cuda: {}", context.error().message);
-  }
+  if (identity.on_host) allocation.shareable = allocation.rdma_capable = false;
+  find_context(reinterpret_cast<std::uintptr_t>(address), identity, allocation);
+  allocation.context |= stays_put ? 0 : managed != 0 ? kNoStreamWrites | kMigrates : kNoStreamWrites;
   if (allocation.kind == MemoryKind::vmm) narrow_to_chunk(address, allocation);
   return allocation;
 }
 
-std::uint64_t CudaRuntime::allocation_id(const void* address) {
+// VMM memory that lies on the host is closed to the CPU unless that was granted access, and cuMemGetAccess
+// may claim so wrongly. It therefore counts as GPU memory, as it does with UCX's own domain.
+Identity CudaRuntime::identify(const void* address) const {
   unsigned type = 0;
   unsigned long long id = 0;
-  const bool known =
-      !driver_.process.inherited() && ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
-                                          Question{CU_POINTER_ATTRIBUTE_BUFFER_ID, &id});
-  return known && (type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED) ? id + 1 : 0;
+  CUcontext owner = nullptr;
+  if (driver_.process.inherited() ||
+      !ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
+           Question{CU_POINTER_ATTRIBUTE_BUFFER_ID, &id},
+           Question{CU_POINTER_ATTRIBUTE_CONTEXT, static_cast<void*>(&owner)})) {
+    return {};
+  }
+  const bool on_host = type == CU_MEMORYTYPE_HOST;
+  const bool for_gpus = on_host ? owner == nullptr && is_vmm(address)
+                                : type == CU_MEMORYTYPE_DEVICE || type == CU_MEMORYTYPE_UNIFIED;
+  return {for_gpus ? id + 1 : 0, owner, on_host};
+}
+
+// Without a context it is GPU memory all the same, and the copies will make one or say what is wrong.
+void CudaRuntime::find_context(std::uintptr_t address, const Identity& identity, Allocation& allocation) {
+  const auto context = identity.owner != nullptr
+                           ? Context::identify(driver_, identity.owner)
+                           : contexts_->for_memory_at(address, identity.on_host ? -1 : allocation.device);
+  if (!context) log::diag("cuda: {}", context.error().message);
+  allocation.context_handle = context ? context->handle : nullptr;
+  const std::uint64_t id =
+      allocation.context_handle != nullptr ? context->id : ~std::uint64_t{0} - allocation.device;
+  allocation.context = id << kContextShift;
 }
 
 bool CudaRuntime::is_vmm(const void* address) const {
@@ -232,14 +268,16 @@ bool CudaRuntime::is_vmm(const void* address) const {
   return true;
 }
 
-// The range attributes cover a whole reservation, mapped or not.
+// The range attributes cover a whole reservation, mapped or not. The mapping's are missing before CUDA 11.7.
 void CudaRuntime::narrow_to_chunk(const void* address, Allocation& allocation) const {
-  const ContextScope scope(driver_, context_of(allocation).handle);
-  CUdeviceptr base = 0;
-  std::size_t length = 0;
-  if (driver_.cuMemGetAddressRange(&base, &length, reinterpret_cast<CUdeviceptr>(address)) != CUDA_SUCCESS) {
-    base = reinterpret_cast<CUdeviceptr>(address);
-    length = 1;
+  CUdeviceptr base = reinterpret_cast<CUdeviceptr>(address);
+  std::size_t length = 1;
+  if (driver_.version >= 11070) {
+    ask(driver_, address, Question{CU_POINTER_ATTRIBUTE_MAPPING_BASE_ADDR, &base},
+        Question{CU_POINTER_ATTRIBUTE_MAPPING_SIZE, &length});
+  } else {
+    const ContextScope scope(driver_, context_of(allocation).handle);
+    driver_.cuMemGetAddressRange(&base, &length, base);
   }
   allocation.base = base;
   allocation.length = length;
@@ -260,6 +298,7 @@ Result<void*> CudaRuntime::allocate(int device, MemoryKind kind, std::size_t len
 Result<> CudaRuntime::free(void* address) {
   if (driver_.process.inherited()) return {};
   const auto allocation = classify(address);
+  const RelaxedCapture relaxed(driver_);
   std::optional<ContextScope> scope;  // the call is worth a try in any context
   if (allocation && allocation->context_handle != nullptr)
     scope.emplace(driver_, context_of(*allocation).handle);
@@ -267,14 +306,19 @@ Result<> CudaRuntime::free(void* address) {
 }
 
 Result<> CudaRuntime::prepare_for_rdma(const Allocation& allocation) {
-  if (allocation.kind == MemoryKind::managed) return {};
+  if (allocation.context_handle == nullptr) return {};  // no context, so no copy of the application's
   const ContextScope scope(driver_, context_of(allocation).handle);
   SKUA_TRY(scope);
-  if (allocation.kind == MemoryKind::device) {
+  if (allocation.kind == MemoryKind::device || allocation.kind == MemoryKind::managed) {
     const unsigned on = 1;
     return SKUA_DRIVER_CALL(driver_, cuPointerSetAttribute, &on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
                             allocation.base);
   }
+  return set_sync_memops();
+}
+
+// For all memory, in the current context.
+Result<> CudaRuntime::set_sync_memops() const {
   if (driver_.cuCtxSetFlags == nullptr) {
     return fail(UCS_ERR_UNSUPPORTED, "RDMA on VMM memory needs the driver of CUDA 12.1 or later");
   }
@@ -291,7 +335,9 @@ Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_dmabuf(const Allocation& all
   if (devices_[allocation.device].exports_dmabuf == false) {
     return fail(UCS_ERR_UNSUPPORTED, "the driver exports no dma-bufs for this GPU");
   }
-  const ContextScope scope(driver_, context_of(allocation).handle);
+  const auto resources = resources_for(allocation);
+  SKUA_TRY(resources);
+  const ContextScope scope(driver_, (*resources)->context.handle);
   SKUA_TRY(scope);
   const std::uintptr_t page = sysconf(_SC_PAGESIZE);
   const std::uintptr_t start = address / page * page;
@@ -305,43 +351,73 @@ Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_dmabuf(const Allocation& all
 
 Result<std::unique_ptr<PinnedRange>> CudaRuntime::pin(const Allocation& user, void* host,
                                                       std::size_t length) {
-  return pins_.share(host, length, [&] { return register_host(context_of(user), host, length); });
+  // A pin ends with the context that made it.
+  return pins_.share(
+      host, length, [&] { return register_host(user, host, length); },
+      [&] { return is_pinned(host, length); });
 }
 
-Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(Context context, void* host,
-                                                                std::size_t length) const {
-  const ContextScope scope(driver_, context.handle);
-  SKUA_TRY(scope);
+bool CudaRuntime::is_pinned(void* host, std::size_t length) const {
   unsigned type = 0;
   std::uintptr_t base = 0;
   std::size_t size = 0;
   const auto address = reinterpret_cast<std::uintptr_t>(host);
-  const bool pinned_by_another = ask(driver_, host, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
-                                     Question{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &base},
-                                     Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &size}) &&
-                                 type == CU_MEMORYTYPE_HOST && base <= address &&
-                                 address + length <= base + size;
+  return ask(driver_, host, Question{CU_POINTER_ATTRIBUTE_MEMORY_TYPE, &type},
+             Question{CU_POINTER_ATTRIBUTE_RANGE_START_ADDR, &base},
+             Question{CU_POINTER_ATTRIBUTE_RANGE_SIZE, &size}) &&
+         type == CU_MEMORYTYPE_HOST && base <= address && address + length <= base + size;
+}
+
+Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(const Allocation& user, void* host,
+                                                                std::size_t length) {
+  const auto resources = resources_for(user);
+  SKUA_TRY(resources);
+  const ContextScope scope(driver_, (*resources)->context.handle);
+  SKUA_TRY(scope);
   std::unique_ptr<PinnedRange> range;
-  if (pinned_by_another) {
+  if (is_pinned(host, length)) {
     range = std::make_unique<PinnedRange>();
   } else {
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemHostRegister, host, length, CU_MEMHOSTREGISTER_PORTABLE));
-    range = std::make_unique<RegisteredRange>(driver_, context, host);
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemHostRegister, host, length,
+                              CU_MEMHOSTREGISTER_PORTABLE | CU_MEMHOSTREGISTER_DEVICEMAP));
+    range = std::make_unique<RegisteredRange>(*resources, host);
   }
-  range->gpu_address = address;  // copies take the host's own address
+  range->gpu_address = reinterpret_cast<std::uintptr_t>(host);  // copies take the host's own address
   return range;
 }
 
 Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_queue(const Allocation& user, Direction direction) {
-  Strategy strategy;
+  const auto resources = resources_for(user);
+  SKUA_TRY(resources);
+  Strategy strategy{.kernel = may_load_kernel_ && (user.context & kMigrates) == 0};
   if ((user.context & kNoStreamWrites) != 0) strategy.max_word_bytes = 0;
-  return cuda::create_queue(driver_, context_of(user), direction, strategy);
+  return cuda::create_queue(*resources, direction, strategy);
 }
 
 Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_device_queue(const Allocation& destination,
-                                                                    const Allocation& /*source*/) {
-  return cuda::create_queue(driver_, context_of(destination), Direction::to_device,
-                            {.max_word_bytes = 0, .max_row_bytes = 0});
+                                                                    const Allocation& source) {
+  const auto resources = resources_for(destination);
+  SKUA_TRY(resources);
+  return cuda::create_device_queue(*resources, destination, source);
+}
+
+Result<SharedHandle> CudaRuntime::export_memory(const Allocation& allocation) {
+  const auto resources = resources_for(allocation);
+  SKUA_TRY(resources);
+  return cuda::export_memory(**resources, allocation);
+}
+
+Result<std::unique_ptr<Mapping>> CudaRuntime::import_memory(const Allocation& user,
+                                                            const SharedHandle& handle, std::size_t length) {
+  const auto resources = resources_for(user);
+  SKUA_TRY(resources);
+  return cuda::import_memory(*resources, user, handle, length);
+}
+
+Result<std::unique_ptr<Mapping>> CudaRuntime::allocate_shareable(const Allocation& user, std::size_t length) {
+  const auto resources = resources_for(user);
+  SKUA_TRY(resources);
+  return cuda::allocate_shareable(*resources, length);
 }
 
 Result<> CudaRuntime::check_peer_access(int device, const DeviceId& peer) {
@@ -358,18 +434,21 @@ Result<> CudaRuntime::check_peer_access(int device, const DeviceId& peer) {
 
 Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, void* host,
                            std::uintptr_t device, std::size_t length) {
-  if (copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length)) return {};
-  // UCP aborts when a blocking copy fails, so try the way that needs no pinned memory.
-  const ContextScope scope(driver_, context_of(allocation).handle);
+  const bool direct = length >= kLeastDirectBytes && is_pinned(host, length);
+  if (!direct && copier_.copy(allocation, direction, static_cast<std::byte*>(host), device, length))
+    return {};
+  // UCP aborts when a blocking copy fails, so this way serves pageable memory too.
+  const auto resources = resources_for(allocation);
+  SKUA_TRY(resources);
+  const ContextScope scope(driver_, (*resources)->context.handle);
   SKUA_TRY(scope);
   const auto near = reinterpret_cast<CUdeviceptr>(host);
   const bool inward = direction == Direction::to_device;
-  CUstream stream = nullptr;
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, 0));
+  CUstream stream = (*resources)->take_stream().first;
   auto copied = SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, inward ? device : near, inward ? near : device,
                                  length, stream);
   if (copied) copied = SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, stream);
-  driver_.cuStreamDestroy(stream);
+  (*resources)->put_back(stream, !copied);
   return copied;
 }
 

@@ -4,6 +4,8 @@
 #include <unistd.h>
 
 #include <cstring>
+#include <map>
+#include <mutex>
 
 #include "base/random.h"
 
@@ -36,21 +38,24 @@ void* as_pointer(const FileDescriptor& descriptor) {
   return reinterpret_cast<void*>(static_cast<std::intptr_t>(descriptor.get()));
 }
 
-CUmemAccessDesc access_for(const Allocation& user) {
+// For the GPU of the current context.
+Result<CUmemAccessDesc> full_access(const Driver& driver) {
   CUmemAccessDesc access{};
   access.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
-  access.location.id = user.device;
+  SKUA_TRY(SKUA_DRIVER_CALL(driver, cuCtxGetDevice, &access.location.id));
   access.flags = CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
   return access;
 }
 
 class DriverMapping : public Mapping {
  public:
-  DriverMapping(const Driver& driver, const Allocation& user) : driver_(driver), context_(context_of(user)) {}
+  explicit DriverMapping(std::shared_ptr<Resources> resources)
+      : resources_(std::move(resources)), driver_(resources_->driver), context_(resources_->context) {}
   DriverMapping(const DriverMapping&) = delete;
   DriverMapping& operator=(const DriverMapping&) = delete;
 
  protected:
+  std::shared_ptr<Resources> resources_;
   const Driver& driver_;
   Context context_;
 };
@@ -62,6 +67,7 @@ class LegacyMapping final : public DriverMapping {
   ~LegacyMapping() override {
     if (address == 0 || !context_.alive(driver_)) return;
     const ContextScope scope(driver_, context_.handle);
+    resources_->gate.wait();
     driver_.cuIpcCloseMemHandle(address);
   }
 
@@ -109,26 +115,56 @@ class VmmMapping final : public DriverMapping {
   bool mapped_ = false;
 };
 
+// The driver counts the imports of neither a pool nor a pointer. A second one gives the same handle or
+// address, the first cuMemFree ends both, and cuMemPoolDestroy fails while any pointer is left.
+struct PoolImports {
+  struct Import {
+    std::uint64_t id;
+    std::size_t users = 0;
+  };
+
+  static PoolImports& all() {
+    static auto& imports = *new PoolImports;  // outlives every exit handler
+    return imports;
+  }
+
+  std::mutex mutex;
+  std::map<CUdeviceptr, Import> by_address;
+};
+
 class PoolMapping final : public DriverMapping {
  public:
   using DriverMapping::DriverMapping;
 
   ~PoolMapping() override {
-    if (pool_ == nullptr || driver_.process.inherited()) return;
+    if (address == 0 || driver_.process.inherited()) return;
     const RelaxedCapture relaxed(driver_);
     std::optional<ContextScope> scope;
     if (context_.alive(driver_)) scope.emplace(driver_, context_.handle);
-    if (address != 0) driver_.cuMemFree(address);
+    PoolImports& imports = PoolImports::all();
+    const std::lock_guard lock(imports.mutex);
+    if (--imports.by_address[address].users != 0) return;
+    imports.by_address.erase(address);
+    driver_.cuMemFree(address);
     driver_.cuMemPoolDestroy(pool_);
   }
 
-  Result<> open(const FileDescriptor& pool, CUmemPoolPtrExportData allocation,
-                const CUmemAccessDesc& access) {
+  Result<> open(const FileDescriptor& pool, Handle handle, const CUmemAccessDesc& access) {
+    PoolImports& imports = PoolImports::all();
+    const std::lock_guard lock(imports.mutex);
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemPoolImportFromShareableHandle, &pool_, as_pointer(pool),
                               kDescriptor, 0));
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemPoolSetAccess, pool_, &access, 1));
     CUdeviceptr mapped = 0;
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemPoolImportPointer, &mapped, pool_, &allocation));
+    auto opened = SKUA_DRIVER_CALL(driver_, cuMemPoolSetAccess, pool_, &access, 1);
+    if (opened) opened = SKUA_DRIVER_CALL(driver_, cuMemPoolImportPointer, &mapped, pool_, &handle.pooled);
+    if (!opened) {
+      driver_.cuMemPoolDestroy(pool_);
+      return opened;
+    }
+    auto& import = imports.by_address.try_emplace(mapped, PoolImports::Import{handle.id}).first->second;
+    if (import.id != handle.id)
+      return fail(UCS_ERR_BUSY, "an older allocation of the pool is still mapped there");
+    ++import.users;
     address = mapped;
     return {};
   }
@@ -138,9 +174,8 @@ class PoolMapping final : public DriverMapping {
 };
 
 template <class Kind, class... Arguments>
-Result<std::unique_ptr<Mapping>> open(const Driver& driver, const Allocation& user,
-                                      Arguments&&... arguments) {
-  auto mapping = std::make_unique<Kind>(driver, user);
+Result<std::unique_ptr<Mapping>> open(const std::shared_ptr<Resources>& resources, Arguments&&... arguments) {
+  auto mapping = std::make_unique<Kind>(resources);
   SKUA_TRY(mapping->open(std::forward<Arguments>(arguments)...));
   return std::unique_ptr<Mapping>(std::move(mapping));
 }
@@ -149,8 +184,8 @@ Result<std::unique_ptr<Mapping>> open(const Driver& driver, const Allocation& us
 Result<std::unique_ptr<Mapping>> find_own(const Allocation& user, const Handle& handle) {
   const auto own = user.runtime->classify(reinterpret_cast<void*>(handle.base));
   if (!own || own->id != handle.id) return fail(UCS_ERR_INVALID_ADDR, "the shared GPU memory has been freed");
-  if (own->device != user.device)
-    return fail(UCS_ERR_UNSUPPORTED, "CUDA does not map one GPU's memory for another within a process");
+  if (context_of(*own).id != context_of(user).id)
+    return fail(UCS_ERR_UNSUPPORTED, "CUDA does not map one context's memory for another within a process");
   auto mapping = std::make_unique<Mapping>();
   mapping->address = handle.base;
   return mapping;
@@ -176,9 +211,10 @@ Result<> export_pooled(const Driver& driver, const Allocation& allocation, Handl
 
 }  // namespace
 
-Result<SharedHandle> export_memory(const Driver& driver, const Allocation& allocation) {
+Result<SharedHandle> export_memory(const Resources& resources, const Allocation& allocation) {
+  const Driver& driver = resources.driver;
   if (!allocation.shareable) return fail(UCS_ERR_UNSUPPORTED, "CUDA does not share this kind of memory");
-  const ContextScope scope(driver, context_of(allocation).handle);
+  const ContextScope scope(driver, resources.context.handle);
   SKUA_TRY(scope);
   Handle handle;
   std::memset(&handle, 0, sizeof handle);  // its padding travels too
@@ -200,44 +236,51 @@ Result<SharedHandle> export_memory(const Driver& driver, const Allocation& alloc
   return shared;
 }
 
-Result<std::unique_ptr<Mapping>> import_memory(const Driver& driver, const Allocation& user,
-                                               const SharedHandle& shared, std::size_t length) {
+Result<std::unique_ptr<Mapping>> import_memory(const std::shared_ptr<Resources>& resources,
+                                               const Allocation& user, const SharedHandle& shared,
+                                               std::size_t length) {
   Handle handle{};
   std::memcpy(&handle, shared.bytes.data(), sizeof handle);
   const bool by_descriptor = handle.kind == MemoryKind::vmm || handle.kind == MemoryKind::pool;
   if (length == 0 || length > handle.length ||
       (by_descriptor ? !shared.descriptor : handle.kind != MemoryKind::device))
     return fail(UCS_ERR_INVALID_PARAM, "the handle does not describe {} bytes of CUDA memory", length);
-  const ContextScope scope(driver, context_of(user).handle);
+  const Driver& driver = resources->driver;
+  const ContextScope scope(driver, resources->context.handle);
   SKUA_TRY(scope);
+  const auto access = full_access(driver);
+  SKUA_TRY(access);
   if (handle.kind == MemoryKind::vmm) {
     CUmemGenericAllocationHandle physical = 0;
     SKUA_TRY(SKUA_DRIVER_CALL(driver, cuMemImportFromShareableHandle, &physical,
                               as_pointer(shared.descriptor), kDescriptor));
-    return open<VmmMapping>(driver, user, physical, handle.length, access_for(user));
+    return open<VmmMapping>(resources, physical, handle.length, *access);
   }
   if (handle.process == this_process()) return find_own(user, handle);
   if (handle.kind == MemoryKind::pool)
-    return open<PoolMapping>(driver, user, shared.descriptor, handle.pooled, access_for(user));
-  return open<LegacyMapping>(driver, user, handle.legacy);
+    return open<PoolMapping>(resources, shared.descriptor, handle, *access);
+  return open<LegacyMapping>(resources, handle.legacy);
 }
 
 // VMM memory, because it lasts until its last importer has gone, even within one process.
-Result<std::unique_ptr<Mapping>> allocate_shareable(const Driver& driver, const Allocation& user,
+Result<std::unique_ptr<Mapping>> allocate_shareable(const std::shared_ptr<Resources>& resources,
                                                     std::size_t length) {
-  const ContextScope scope(driver, context_of(user).handle);
+  const Driver& driver = resources->driver;
+  const ContextScope scope(driver, resources->context.handle);
   SKUA_TRY(scope);
+  const auto access = full_access(driver);
+  SKUA_TRY(access);
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.requestedHandleTypes = kDescriptor;
-  properties.location = access_for(user).location;
+  properties.location = access->location;
   std::size_t granule = 0;
   SKUA_TRY(SKUA_DRIVER_CALL(driver, cuMemGetAllocationGranularity, &granule, &properties,
                             CU_MEM_ALLOC_GRANULARITY_MINIMUM));
   length = (length + granule - 1) / granule * granule;
   CUmemGenericAllocationHandle physical = 0;
   SKUA_TRY(SKUA_DRIVER_CALL(driver, cuMemCreate, &physical, length, &properties, 0));
-  return open<VmmMapping>(driver, user, physical, length, access_for(user));
+  return open<VmmMapping>(resources, physical, length, *access);
 }
 
 }  // namespace skua::md::cuda

@@ -9,6 +9,8 @@ namespace skua::md::cuda {
 // another process holds it, and stream writes while kernels are queued. Otherwise they are the quickest way.
 class StallWatch {
  public:
+  static constexpr auto kStall = std::chrono::microseconds(80);  // a copy takes 8, a change of context 150
+
   // Asked once for each batch that could go either way.
   bool wants_detour() {
     if (detours_left_ == 0) return false;
@@ -27,7 +29,6 @@ class StallWatch {
   }
 
  private:
-  static constexpr auto kStall = std::chrono::microseconds(80);  // a copy takes 8, a change of context 150
   static constexpr unsigned kFewestDetours = 16;
   static constexpr unsigned kMostDetours = 8192;
 

@@ -1,6 +1,9 @@
 #include "md/cuda/stream.h"
 
+#include <algorithm>
 #include <atomic>
+
+#include "base/log.h"
 
 namespace skua::md::cuda {
 namespace {
@@ -27,36 +30,77 @@ CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, 
 Stream::~Stream() {
   if (stream_ == nullptr || !context_.alive(driver_)) return;
   const ContextScope scope(driver_, context_.handle);
-  wait();
-  driver_.cuStreamDestroy(stream_);
+  const bool failed = driver_.cuStreamSynchronize(stream_) != CUDA_SUCCESS;
+  resources_->put_back(stream_, failed);
   for (const Slot& slot : slots_) {
     if (slot.event != nullptr) driver_.cuEventDestroy(slot.event);
   }
-  if (pinned_ != nullptr) driver_.cuMemFreeHost(pinned_);
+  if (!pinned_.empty()) resources_->put_back(pinned_);
+  if (counter_ && !failed) resources_->kernel.put_back(*counter_);
 }
 
 Result<> Stream::open(std::size_t scratch_bytes) {
-  int lowest = 0;
-  int highest = 0;
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuCtxGetStreamPriorityRange, &lowest, &highest));
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamCreateWithPriority, &stream_, CU_STREAM_NON_BLOCKING, highest));
-  void* pinned = nullptr;
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemHostAlloc, &pinned,
-                            kFlagSpace + CopyQueue::kMaxInFlight * scratch_bytes, CU_MEMHOSTALLOC_DEVICEMAP));
-  pinned_ = static_cast<std::byte*>(pinned);
+  const auto pinned = resources_->take_pinned(kFlagSpace + CopyQueue::kMaxInFlight * scratch_bytes);
+  SKUA_TRY(pinned);
+  pinned_ = *pinned;
   scratch_bytes_ = scratch_bytes;
+  std::tie(stream_, exclusive_) = resources_->take_stream();
   return {};
 }
 
+void Stream::wait_if_alive() const {
+  if (!context_.alive(driver_)) return;
+  const ContextScope scope(driver_, context_.handle);
+  wait();
+}
+
 bool Stream::try_stream_write() const {
-  auto beside_flag = stream_write(reinterpret_cast<CUdeviceptr>(pinned_ + kFlagStride / 2), 0, 8);
+  auto beside_flag = stream_write(reinterpret_cast<CUdeviceptr>(&pinned_[sizeof(kernel::Status) / 2]), 0, 8);
   return driver_.cuStreamBatchMemOp != nullptr &&
          driver_.cuStreamBatchMemOp(stream_, 1, &beside_flag, 0) == CUDA_SUCCESS;
 }
 
+bool Stream::start_kernel(std::span<const Copy> batch, Direction direction, bool cancellable) {
+  CopyKernel& kernel = resources_->kernel;
+  if (!counter_) counter_ = kernel.take_counter();
+  if (!counter_) return false;
+  status()->outcome = status()->started = status()->cancelled = 0;
+  std::byte* table = scratch_bytes_ != 0 ? scratch() : nullptr;
+  const Result<> launched =
+      kernel.launch({stream_, *counter_, status(), table, cancellable}, batch, direction);
+  if (launched) {
+    slots_[slot_of(submitted_++)].ends_in_event = false;
+  } else if (log::first_time("launch the copy kernel")) {
+    log::diag("{}; the driver's copies take the copy kernel's place", launched.error().message);
+  }
+  return bool(launched);
+}
+
+Result<> Stream::start_copies(std::span<const Copy> copies, Direction direction, bool batch_call) const {
+  while (batch_call && copies.size() > 1) {
+    std::array<CUdeviceptr, CopyQueue::kMaxBatch> destinations;  // not cleared: that costs more than a copy
+    std::array<CUdeviceptr, CopyQueue::kMaxBatch> sources;
+    std::array<std::size_t, CopyQueue::kMaxBatch> lengths;
+    const std::size_t count = std::min(copies.size(), lengths.size());
+    for (std::size_t i = 0; i < count; ++i) {
+      std::tie(destinations[i], sources[i]) = ends_of(copies[i], direction);
+      lengths[i] = copies[i].length;
+    }
+    if (driver_.copy_batch(destinations.data(), sources.data(), lengths.data(), count, stream_) !=
+        CUDA_SUCCESS)
+      break;
+    copies = copies.subspan(count);
+  }
+  for (const Copy& copy : copies) {
+    const auto [to, from] = ends_of(copy, direction);
+    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, to, from, copy.length, stream_));
+  }
+  return {};
+}
+
 Result<> Stream::end_with_flag(std::span<CUstreamBatchMemOpParams> writes) {
-  std::atomic_ref(*flag_of(submitted_)).store(0, std::memory_order_release);
-  writes.back() = stream_write(reinterpret_cast<CUdeviceptr>(flag_of(submitted_)), 1, 4);
+  std::atomic_ref(status()->outcome).store(0, std::memory_order_release);
+  writes.back() = stream_write(reinterpret_cast<CUdeviceptr>(&status()->outcome), kernel::kCopied, 4);
   SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuStreamBatchMemOp, stream_, writes.size(), writes.data(), 0));
   slots_[slot_of(submitted_++)].ends_in_event = false;
   return {};
@@ -112,7 +156,7 @@ Result<> Stream::poll() {
       const RelaxedCapture relaxed(driver_);
       const CUresult state = driver_.cuEventQuery(slot.event);
       if (state != CUDA_SUCCESS) return driver_.check("a copy (cuEventQuery)", unless_busy(state));
-    } else if (std::atomic_ref(*flag_of(finished_)).load(std::memory_order_acquire) == 0) {
+    } else if (std::atomic_ref(status_of(finished_)->outcome).load(std::memory_order_acquire) == 0) {
       return check_for_failure();
     }
   }

@@ -8,6 +8,7 @@
 
 #include "md/cuda/arrival_watch.h"
 #include "md/cuda/driver.h"
+#include "md/cuda/resources.h"
 #include "md/gpu/runtime.h"
 
 namespace skua::md::cuda {
@@ -16,11 +17,12 @@ namespace skua::md::cuda {
 CUstreamBatchMemOpParams stream_write(CUdeviceptr address, std::uint64_t value, std::size_t width);
 
 // The stream of one copy queue, and how far its batches have come. A batch ends in a flag or an event: the
-// flag is seen 1 us sooner, and the event holds up the next batch 2 us less. Only the destructor and poll()
-// may be called in any context.
+// flag is seen 1 us sooner, and the event holds up the next batch 2 us less. A kernel writes its own flag.
+// Only the destructor, poll() and wait_if_alive() may be called in any context.
 class Stream {
  public:
-  Stream(const Driver& driver, Context context) : driver_(driver), context_(context) {}
+  explicit Stream(std::shared_ptr<Resources> resources)
+      : resources_(std::move(resources)), driver_(resources_->driver), context_(resources_->context) {}
   Stream(const Stream&) = delete;
   Stream& operator=(const Stream&) = delete;
   ~Stream();
@@ -32,11 +34,20 @@ class Stream {
   bool try_stream_write() const;
 
   CUstream handle() const { return stream_; }
+  bool is_exclusive() const { return exclusive_; }
   std::size_t in_flight() const { return submitted_ - finished_; }
   std::uint64_t finished() const { return finished_; }
 
   // Pinned memory that is the next batch's own until it has finished.
-  std::byte* scratch() const { return pinned_ + kFlagSpace + slot_of(submitted_) * scratch_bytes_; }
+  std::byte* scratch() const { return &pinned_[kFlagSpace + slot_of(submitted_) * scratch_bytes_]; }
+  kernel::Status* status() const { return status_of(submitted_); }
+
+  // A whole batch, once the kernel is loaded. A large one needs CopyKernel::kTableBytes of scratch. False if
+  // it did not start, and the cause is then logged once.
+  bool start_kernel(std::span<const Copy> batch, Direction direction, bool cancellable);
+
+  // Plain copies, as a part of the next batch.
+  Result<> start_copies(std::span<const Copy> copies, Direction direction, bool batch_call) const;
 
   // Issues the batch's stream writes, whose last element is left free for the flag.
   Result<> end_with_flag(std::span<CUstreamBatchMemOpParams> writes);
@@ -50,10 +61,10 @@ class Stream {
 
   Result<> poll();
   void wait() const { driver_.cuStreamSynchronize(stream_); }
+  void wait_if_alive() const;
 
  private:
-  static constexpr std::size_t kFlagStride = 64;
-  static constexpr std::size_t kFlagSpace = CopyQueue::kMaxInFlight * kFlagStride;
+  static constexpr std::size_t kFlagSpace = CopyQueue::kMaxInFlight * sizeof(kernel::Status);
 
   struct Slot {
     CUevent event = nullptr;  // made when it is first needed
@@ -61,19 +72,22 @@ class Stream {
   };
 
   static std::size_t slot_of(std::uint64_t batch) { return batch % CopyQueue::kMaxInFlight; }
-  std::uint32_t* flag_of(std::uint64_t batch) const {
-    return reinterpret_cast<std::uint32_t*>(pinned_ + slot_of(batch) * kFlagStride);
+  kernel::Status* status_of(std::uint64_t batch) const {
+    return reinterpret_cast<kernel::Status*>(pinned_.data()) + slot_of(batch);
   }
   Result<> record_event(Slot& slot);
   Result<> poll_watched();
   Result<> check_for_failure();
   Result<bool> is_idle() const;
 
+  std::shared_ptr<Resources> resources_;
   const Driver& driver_;
   Context context_;
   CUstream stream_ = nullptr;
+  bool exclusive_ = false;  // no other queue had the stream when this one got it
+  std::optional<std::uint32_t> counter_;
   std::array<Slot, CopyQueue::kMaxInFlight> slots_{};
-  std::byte* pinned_ = nullptr;  // the flags, then the scratch space
+  std::span<std::byte> pinned_;  // the flags, then the scratch space
   std::size_t scratch_bytes_ = 0;
   std::uint64_t submitted_ = 0;
   std::uint64_t finished_ = 0;

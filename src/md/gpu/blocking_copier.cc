@@ -6,6 +6,7 @@
 #include <cstring>
 #include <optional>
 
+#include "base/background.h"
 #include "base/log.h"
 #include "md/gpu/bounce_buffer.h"
 
@@ -43,6 +44,8 @@ class BlockingCopier::Lane {
     return {};
   }
 
+  void close_queue() { queue_.reset(); }
+
   bool serves(const Allocation& user, Direction direction) const {
     return context_ == user.context && direction_ == direction;
   }
@@ -76,7 +79,7 @@ class BlockingCopier::Lane {
 };
 
 BlockingCopier::BlockingCopier() = default;
-BlockingCopier::~BlockingCopier() = default;
+BlockingCopier::~BlockingCopier() { background::drain(); }
 
 Result<> BlockingCopier::copy(const Allocation& allocation, Direction direction, std::byte* host,
                               std::uintptr_t device, std::size_t length) {
@@ -85,9 +88,11 @@ Result<> BlockingCopier::copy(const Allocation& allocation, Direction direction,
   auto copied = lane ? (*lane)->copy(host, device, length) : lane.error();
   if (copied) {
     put_back(std::move(*lane));
-  } else if (log::first_time(copied.error().message)) {
-    log::diag("{}; trying the driver's own, slower copy", copied.error().message);
+    return {};
   }
+  if (lane) discard(std::move(*lane));
+  if (log::first_time(copied.error().message))
+    log::diag("{}; trying the driver's own, slower copy", copied.error().message);
   return copied;
 }
 
@@ -103,15 +108,22 @@ Result<std::unique_ptr<BlockingCopier::Lane>> BlockingCopier::take_lane(const Al
     }
   }
   auto lane = std::make_unique<Lane>(allocation, direction);
-  SKUA_TRY(lane->open(allocation));
-  return lane;
+  const Result<> opened = lane->open(allocation);
+  if (opened) return lane;
+  discard(std::move(lane));
+  return opened.error();
+}
+
+// Its copies must end before the caller tries again. Unpinning its buffer may wait for kernels.
+void BlockingCopier::discard(std::unique_ptr<Lane> lane) {
+  lane->close_queue();
+  background::dispose(std::move(lane));
 }
 
 void BlockingCopier::put_back(std::unique_ptr<Lane> lane) {
-  std::unique_ptr<Lane> oldest;  // goes after the lock
   const std::lock_guard lock(mutex_);
   if (idle_.size() == kMaxIdleLanes) {
-    oldest = std::move(idle_.front());
+    background::dispose(std::move(idle_.front()));
     idle_.erase(idle_.begin());
   }
   idle_.push_back(std::move(lane));

@@ -22,6 +22,7 @@ class BlockingCopier {
 
   Result<std::unique_ptr<Lane>> take_lane(const Allocation& allocation, Direction direction);
   void put_back(std::unique_ptr<Lane> lane);
+  static void discard(std::unique_ptr<Lane> lane);
 
   // Threads that copy at the same time each hold a lane, so that none waits for another's bytes.
   std::mutex mutex_;

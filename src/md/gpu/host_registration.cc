@@ -12,14 +12,15 @@ std::optional<std::uintptr_t> HostRegistration::gpu_address(const Allocation& us
       reinterpret_cast<std::uintptr_t>(host) - reinterpret_cast<std::uintptr_t>(address_);
   if (offset > length_ || length > length_ - offset) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  auto pin = std::ranges::find_if(
-      pins_, [&](const Pin& made) { return made.runtime == user.runtime && made.context == user.context; });
-  if (pin == pins_.end()) {
+  auto pin = std::ranges::find(pins_, user.runtime, &Pin::runtime);
+  if (pin == pins_.end()) pin = pins_.insert(pin, Pin{user.runtime});
+  if (pin->context != user.context) {
     auto range = user.runtime->pin(user, address_, length_);
     if (!range && log::first_time("pin host memory for copies")) {
       log::diag("{}; copies of this host memory take a slower, blocking path", range.error().message);
     }
-    pin = pins_.insert(pin, {user.context, user.runtime, range ? std::move(*range) : nullptr});
+    pin->context = user.context;
+    if (range) pin->range = std::move(*range);
   }
   return pin->range ? std::optional(pin->range->gpu_address + offset) : std::nullopt;
 }

@@ -21,10 +21,12 @@ class HostRegistration {
                                             std::size_t length);
 
  private:
+  // A pin serves all GPUs of a vendor, and SharedPins counts its users. It is taken again when the context
+  // changes, since it may have ended with the last one.
   struct Pin {
-    std::uint64_t context;
     const Runtime* runtime;
-    std::unique_ptr<PinnedRange> range;  // null after a refusal
+    std::optional<std::uint64_t> context = {};
+    std::unique_ptr<PinnedRange> range = {};  // null after a refusal
   };
 
   std::byte* address_;

@@ -13,8 +13,14 @@ class SharedPins::Share : public PinnedRange {
 
   ~Share() override {
     if (pins_.process_.inherited()) return;
-    const std::lock_guard lock(pins_.mutex_);
-    if (--entry_->second.users == 0) pins_.table_.erase(entry_);
+    std::unique_lock lock(pins_.mutex_);
+    if (--entry_->second.users != 0) return;
+    // Unpinning may wait for kernels, and other ranges must not wait with it.
+    std::unique_ptr<PinnedRange> range = std::move(entry_->second.range);
+    lock.unlock();
+    range.reset();
+    lock.lock();
+    pins_.table_.erase(entry_);
   }
 
  private:
@@ -22,13 +28,17 @@ class SharedPins::Share : public PinnedRange {
   Table::iterator entry_;
 };
 
-SharedPins::Pin SharedPins::share(void* host, std::size_t length, const std::function<Pin()>& make) {
+SharedPins::Pin SharedPins::share(void* host, std::size_t length, const std::function<Pin()>& make,
+                                  const std::function<bool()>& holds) {
   const std::lock_guard lock(mutex_);
   auto entry = table_.find({host, length});
-  if (entry == table_.end()) {
+  if (entry != table_.end() && entry->second.range == nullptr)
+    return fail(UCS_ERR_BUSY, "another thread is unpinning this host memory");
+  if (entry == table_.end() || (holds && !holds())) {
     auto range = make();
     SKUA_TRY(range);
-    entry = table_.emplace(std::pair(host, length), Entry{std::move(*range)}).first;
+    entry = table_.try_emplace({host, length}).first;
+    entry->second.range = std::move(*range);
   }
   return std::unique_ptr<PinnedRange>(std::make_unique<Share>(*this, entry));
 }

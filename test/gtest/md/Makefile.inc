@@ -5,6 +5,7 @@ gpu_test_LDADD = $(VENDOR_LIBS) libbenchmemory.la $(TEST_LIBS) -lucp
 gpu_test_SOURCES = \
 	test/gpu/cuda_application.h \
 	test/gtest/md/gpu/gpu_fixture.h \
+	test/gtest/md/gpu/cuda_test.cc \
 	test/gtest/md/gpu/domain_test.cc \
 	test/gtest/md/gpu/fault_test.cc \
 	test/gtest/md/gpu/runtime_test.cc \
@@ -16,3 +17,9 @@ copy_strategies_CPPFLAGS = $(TEST_CPPFLAGS)
 copy_strategies_LDFLAGS = $(TEST_LINK_FLAGS)
 copy_strategies_LDADD = libmdcuda.la libskuacore.la $(CORE_LIBS) -ldl
 copy_strategies_SOURCES = test/gpu/copy_strategies.cc test/gpu/cuda_application.h
+
+check_PROGRAMS += copy_batches
+copy_batches_CPPFLAGS = $(TEST_CPPFLAGS)
+copy_batches_LDFLAGS = $(TEST_LINK_FLAGS)
+copy_batches_LDADD = libmdcuda.la libbenchmemory.la libskuacore.la $(CORE_LIBS) -ldl
+copy_batches_SOURCES = test/gpu/copy_batches.cc

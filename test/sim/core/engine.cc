@@ -29,6 +29,7 @@ struct Engine {
   bool has_thread = false;
   bool held = false;
   bool kernel_runs = false;
+  int exclusive_calls = 0;
 };
 
 Engine& engine() { return immortal<Engine>(); }
@@ -46,6 +47,7 @@ void copy_piece(std::byte* to, const std::byte* from, std::size_t length) {
 
 void run(Work& work) {
   for (const auto& other : work.after) work.failed |= other->failed;
+  if (const auto first = std::exchange(work.first, nullptr); first && !work.failed) first(work);
   if (!work.pieces.empty() && injected_error("async", 1) != 0) work.failed = true;
   if (work.failed) work.pieces.clear();
   std::shuffle(work.pieces.begin(), work.pieces.end(), engine().random);
@@ -133,7 +135,7 @@ void Work::add_copy(const Extents& to, const Extents& from) {
 
 void submit(const std::shared_ptr<Work>& work) {
   if (!std::exchange(engine().has_thread, true)) start_thread();
-  const unsigned half = work->pieces.empty() ? 0 : settings().delay_us / 2;
+  const unsigned half = work->pieces.empty() && !work->computes ? 0 : settings().delay_us / 2;
   work->due = Clock::now() + std::chrono::microseconds(half + engine().random() % (half + 1));
   if (work->computes) work->due += std::chrono::microseconds(settings().slice_us);
   engine().pending.push_back(work);
@@ -186,8 +188,16 @@ void run_application_kernel(bool running) {
   wake_waiters();
 }
 
-void wait_for_application_kernel() {
+void wait_for_application_kernel(bool exclusive) {
+  if (!engine().kernel_runs) return;
+  engine().exclusive_calls += exclusive;
   engine().progressed.wait(mutex(), [] { return !engine().kernel_runs; });
+  engine().exclusive_calls -= exclusive;
+  engine().progressed.notify_all();
+}
+
+void wait_for_exclusive_calls() {
+  engine().progressed.wait(mutex(), [] { return engine().exclusive_calls == 0; });
 }
 
 void abandon_work() { new (&engine()) Engine; }

@@ -23,6 +23,7 @@ struct Work {
   std::vector<Piece> pieces;
   std::vector<std::shared_ptr<Work>> after;  // their failure is this one's too
   std::function<bool()> may_start;           // optional
+  std::function<void(Work&)> first;          // optional; may add pieces
   std::function<void(bool succeeded)> then;  // optional
 
   bool computes = false;  // needs the processors, and so a time slice
@@ -50,8 +51,9 @@ void hold_work(bool hold);
 bool work_is_held();
 
 void run_application_kernel(bool running);
-// May release the lock meanwhile.
-void wait_for_application_kernel();
+// These may release the lock meanwhile. An exclusive wait holds up the callers of the second.
+void wait_for_application_kernel(bool exclusive);
+void wait_for_exclusive_calls();
 
 // For the child of a fork, which has no engines.
 void abandon_work();

@@ -71,6 +71,7 @@ void deactivate(CUctx_st& context) {
   if (context.id == 0) return;
   synchronize(&context);
   destroy_streams_of(&context);
+  unload_modules_of(&context);
   free_memory_of(&context);
   context.id = 0;
   context.flags = 0;
@@ -411,6 +412,7 @@ CUresult cuCtxGetDevice(CUdevice* device) { return cuCtxGetDevice_v2(device, nul
 
 CUresult cuCtxGetId(CUcontext ctx, unsigned long long* ctxId) {
   ENTER(driver);
+  REQUIRE(settings().cuda_version >= version_of("cuCtxGetId"), NOT_SUPPORTED);
   TRY(choose(ctx));
   *ctxId = ctx->id;
   return CUDA_SUCCESS;
@@ -432,6 +434,7 @@ CUresult cuCtxGetFlags(unsigned* flags) {
 CUresult cuCtxSetFlags(unsigned flags) {
   ENTER(context);
   REQUIRE((flags & ~CU_CTX_FLAGS_MASK) == 0, INVALID_VALUE);
+  if (flags != current_context()->flags) wait_for_application_kernel(true);
   current_context()->flags = flags;
   return CUDA_SUCCESS;
 }
@@ -439,6 +442,7 @@ CUresult cuCtxSetFlags(unsigned flags) {
 CUresult cuCtxSynchronize_v2(CUcontext ctx) {
   ENTER_RELEASE(driver);
   TRY(choose(ctx));
+  wait_for_application_kernel(false);
   TRY(synchronize(ctx));
   return call.injected;
 }

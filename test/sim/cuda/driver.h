@@ -4,6 +4,7 @@
 
 #include <map>
 #include <memory>
+#include <string_view>
 #include <vector>
 
 #include "sim/core/engine.h"
@@ -30,6 +31,7 @@ struct CUmemPoolHandle_st {
   unsigned handle_types = 0;
   std::uint32_t access = 0;  // a bit for each device
   bool imported = false;
+  std::uint64_t name = 0;  // in every process, once it is exported
 };
 
 namespace skua::sim::cuda {
@@ -47,10 +49,15 @@ struct Allocation : Region {
     accessible = devices != 0;
   }
 
+  bool is_open_to(CUdevice device) const {
+    return (kind != Kind::vmm && kind != Kind::pool) || (access >> device & 1) != 0;
+  }
+
   int physical_gpu;
   std::uint32_t access = 0;  // to VMM and pool memory: a bit for each device
   unsigned handle_types = 0;
   bool imported = false;
+  bool host_located = false;    // VMM memory, which the CPU cannot touch even so
   CUcontext context = nullptr;  // none for VMM and pools
   CUmemoryPool pool = nullptr;
   CUmemGenericAllocationHandle handle = 0;
@@ -81,6 +88,8 @@ void enqueue(CUstream stream, const std::shared_ptr<Work>& work);
 CUresult synchronize(CUcontext context);  // null: all of them
 void create_default_stream(CUcontext context);
 void destroy_streams_of(CUcontext context);
+void unload_modules_of(CUcontext context);
+CUresult check_capture(std::string_view function);
 
 }  // namespace skua::sim::cuda
 
@@ -92,6 +101,7 @@ void destroy_streams_of(CUcontext context);
 // Opens a call that releases something. It ends with `return call.injected`.
 #define ENTER_RELEASE(needs)                                                \
   const skua::sim::Call<CUresult> call(__func__, CUDA_ERROR_OUT_OF_MEMORY); \
+  TRY(skua::sim::cuda::check_capture(__func__));                            \
   TRY(skua::sim::cuda::check(skua::sim::cuda::Needs::needs))
 #define ENTER(needs)    \
   ENTER_RELEASE(needs); \

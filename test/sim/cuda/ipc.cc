@@ -114,7 +114,9 @@ CUresult cuMemPoolExportToShareableHandle(void* handle_out, CUmemoryPool pool,
   REQUIRE(handleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, INVALID_VALUE);
   REQUIRE(pool != nullptr && (pool->handle_types & handleType) != 0, INVALID_VALUE);
   const int fd = memfd_create("skua-sim-pool", 0);
-  REQUIRE(fd >= 0 && write(fd, &pool->physical_gpu, sizeof(int)) == sizeof(int), OPERATING_SYSTEM);
+  static std::uint32_t last_name = 0;
+  if (pool->name == 0) pool->name = static_cast<std::uint64_t>(getpid()) << 32 | ++last_name;
+  REQUIRE(fd >= 0 && write(fd, pool, sizeof *pool) == sizeof *pool, OPERATING_SYSTEM);
   *static_cast<int*>(handle_out) = fd;
   return CUDA_SUCCESS;
 }
@@ -123,10 +125,13 @@ CUresult cuMemPoolImportFromShareableHandle(CUmemoryPool* pool_out, void* handle
                                             CUmemAllocationHandleType handleType, unsigned long long flags) {
   ENTER(driver);
   REQUIRE(handleType == CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR && flags == 0, INVALID_VALUE);
-  int gpu = 0;
+  CUmemPoolHandle_st pool;
   const auto fd = static_cast<int>(reinterpret_cast<std::intptr_t>(handle));
-  REQUIRE(pread(fd, &gpu, sizeof gpu, 0) == sizeof gpu && !settings().no_import, INVALID_VALUE);
-  *pool_out = create_pool({.device = ordinal_of(gpu).value_or(0), .physical_gpu = gpu, .imported = true});
+  REQUIRE(pread(fd, &pool, sizeof pool, 0) == sizeof pool && !settings().no_import, INVALID_VALUE);
+  *pool_out = create_pool({.device = ordinal_of(pool.physical_gpu).value_or(0),
+                           .physical_gpu = pool.physical_gpu,
+                           .imported = true,
+                           .name = pool.name});
   return CUDA_SUCCESS;
 }
 
@@ -140,7 +145,14 @@ CUresult cuMemPoolExportPointer(CUmemPoolPtrExportData* shareData_out, CUdevicep
 CUresult cuMemPoolImportPointer(CUdeviceptr* ptr_out, CUmemoryPool pool, CUmemPoolPtrExportData* shareData) {
   ENTER(driver);
   REQUIRE(pool != nullptr && pool->imported, INVALID_VALUE);
-  TRY(map(read_handle(*shareData), pool, ptr_out));
+  const Exported origin = read_handle(*shareData);
+  for (const auto& [base, region] : regions_of(Vendor::cuda)) {
+    const auto* open = dynamic_cast<Import*>(region.get());
+    if (open == nullptr || open->pool != pool || open->origin.address != origin.address) continue;
+    *ptr_out = base;  // and no count is kept
+    return CUDA_SUCCESS;
+  }
+  TRY(map(origin, pool, ptr_out));
   allocation_at(*ptr_out)->grant(pool->access);
   return CUDA_SUCCESS;
 }

@@ -51,7 +51,6 @@ CUresult add_host_region(Kind kind, const std::shared_ptr<Pages>& pages, void* a
   region->length = pages->length;
   region->pages = pages;
   region->context = current_context();
-  region->sync_memops = kind == Kind::managed;
   if (address_out != nullptr) std::memcpy(address_out, &region->base, sizeof region->base);
   add_region(region);
   return CUDA_SUCCESS;
@@ -76,11 +75,15 @@ CUresult query(void* data, CUpointer_attribute attribute, CUdeviceptr address, c
   static const Allocation& nothing = *new Allocation(Kind::host, CU_DEVICE_INVALID);
   const Allocation& region = known != nullptr ? *known : nothing;
   const bool is_vmm = region.kind == Kind::vmm;
+  const bool is_open =
+      current_context() != nullptr ? region.is_open_to(current_context()->device) : region.accessible;
   switch (attribute) {
     case CU_POINTER_ATTRIBUTE_CONTEXT:
       return store<void*>(data, region.context);
     case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
-      return store<unsigned>(data, !known ? 0 : region.on_host() ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);
+      return store<unsigned>(data, !known                                    ? 0
+                                   : region.on_host() || region.host_located ? CU_MEMORYTYPE_HOST
+                                                                             : CU_MEMORYTYPE_DEVICE);
     case CU_POINTER_ATTRIBUTE_DEVICE_POINTER:
       return store<CUdeviceptr>(data, known ? address : 0);
     case CU_POINTER_ATTRIBUTE_HOST_POINTER:
@@ -111,8 +114,7 @@ CUresult query(void* data, CUpointer_attribute attribute, CUdeviceptr address, c
     case CU_POINTER_ATTRIBUTE_IS_GPU_DIRECT_RDMA_CAPABLE:
       return store<unsigned>(data, region.rdma_capable);
     case CU_POINTER_ATTRIBUTE_ACCESS_FLAGS:
-      return store<unsigned>(data,
-                             known && region.accessible ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : 0);
+      return store<unsigned>(data, known && is_open ? CU_POINTER_ATTRIBUTE_ACCESS_FLAG_READWRITE : 0);
     case CU_POINTER_ATTRIBUTE_MEMPOOL_HANDLE:
       return store<void*>(data, region.pool);
     default:
@@ -132,12 +134,15 @@ std::shared_ptr<Allocation> allocation_at(CUdeviceptr address) {
 }
 
 void free_after_work(const std::shared_ptr<Allocation>& region) {
-  wait_for_application_kernel();
+  wait_for_application_kernel(true);
   synchronize(region->on_host() ? nullptr : region->context);
   release(*region);
 }
 
 CUmemoryPool create_pool(const CUmemPoolHandle_st& pool) {
+  for (const auto& [known, owner] : immortal<Pools>().created) {
+    if (pool.imported && known->imported && known->name == pool.name) return known;
+  }
   auto* made = new CUmemPoolHandle_st(pool);
   immortal<Pools>().created[made].reset(made);
   count_live("pool", 1);
@@ -191,7 +196,7 @@ HOOKABLE(cuMemFree)(CUdeviceptr dptr) {
   if (dptr == 0) return call.injected;
   const auto region = allocation_at(dptr);
   REQUIRE(region && !region->on_host() && region->kind != Kind::vmm, INVALID_VALUE);
-  free_after_work(region);
+  region->imported ? release(*region) : free_after_work(region);
   return call.injected;
 }
 
@@ -324,6 +329,10 @@ CUresult cuMemPoolSetAccess(CUmemoryPool pool, const CUmemAccessDesc* map, size_
 
 CUresult cuMemPoolDestroy(CUmemoryPool pool) {
   ENTER_RELEASE(driver);
+  for (const auto& [base, region] : regions_of(Vendor::cuda)) {
+    const auto& allocation = static_cast<Allocation&>(*region);
+    REQUIRE(!allocation.imported || allocation.pool != pool, INVALID_VALUE);
+  }
   REQUIRE(immortal<Pools>().created.erase(pool), INVALID_VALUE);
   count_live("pool", -1);
   return call.injected;

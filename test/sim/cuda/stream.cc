@@ -55,6 +55,9 @@ class Transfer {
     TRY(locate(to, to_side, length, target));
     TRY(locate(from, from_side, length, source));
     const auto known_target = find_allocation(to);
+    for (const auto& known : {known_target, find_allocation(from)}) {
+      REQUIRE(!known || known->is_open_to(current_context()->device), INVALID_VALUE);
+    }
     const bool from_pageable = !find_allocation(from);
     const bool from_host = source[0].region->on_host();
     work_->computes |= known_target && !known_target->on_host() && !from_host;
@@ -168,6 +171,7 @@ CUstream find_stream(CUstream handle) {
 }
 
 void enqueue(CUstream stream, const std::shared_ptr<Work>& work) {
+  wait_for_exclusive_calls();
   // A failure stays with its stream, so that a test can go on. The real driver loses the whole context.
   if (stream->last && !(is_default(stream) && stream->last->done)) work->after.push_back(stream->last);
   // The default stream and the blocking streams of its context wait for each other.
@@ -207,6 +211,8 @@ using namespace skua::sim::cuda;
 CUresult cuStreamCreate(CUstream* phStream, unsigned Flags) {
   ENTER(context);
   REQUIRE(Flags <= CU_STREAM_NON_BLOCKING, INVALID_VALUE);
+  REQUIRE(free_device_memory() >= kLargePage, OUT_OF_MEMORY);
+  wait_for_exclusive_calls();
   *phStream = create_stream(current_context(), Flags);
   count_live("stream", 1);
   return CUDA_SUCCESS;
@@ -241,6 +247,7 @@ CUresult cuStreamQuery(CUstream hStream) {
 CUresult cuStreamSynchronize(CUstream hStream) {
   ENTER_RELEASE(driver);
   REQUIRE(hStream = find_stream(hStream), INVALID_HANDLE);
+  if (is_default(hStream)) wait_for_application_kernel(false);
   TRY(wait_for(is_default(hStream) ? mark(hStream) : hStream->last));
   return call.injected;
 }
@@ -252,13 +259,6 @@ CUresult cuStreamWaitEvent(CUstream hStream, CUevent hEvent, unsigned) {
   if (hEvent->recorded) work->after.push_back(hEvent->recorded);
   enqueue(hStream, work);
   return CUDA_SUCCESS;
-}
-
-CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
-  ENTER_RELEASE(driver);
-  thread_local CUstreamCaptureMode current = CU_STREAM_CAPTURE_MODE_GLOBAL;
-  std::swap(current, *mode);
-  return call.injected;
 }
 
 CUresult cuStreamWriteValue32(CUstream stream, CUdeviceptr addr, cuuint32_t value, unsigned) {

@@ -83,7 +83,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, size_t size, const CU
   ENTER(driver);
   REQUIRE(size > 0 && size % kLargePage == 0 && flags == 0, INVALID_VALUE);
   REQUIRE(prop->type == CU_MEM_ALLOCATION_TYPE_PINNED, INVALID_VALUE);
-  REQUIRE(prop->location.type == CU_MEM_LOCATION_TYPE_DEVICE, NOT_SUPPORTED);
+  REQUIRE(prop->location.type != CU_MEM_LOCATION_TYPE_INVALID, INVALID_VALUE);
   REQUIRE(is_device(prop->location.id), INVALID_DEVICE);
   REQUIRE(!prop->allocFlags.gpuDirectRDMACapable || has_gdr(prop->location.id), INVALID_DEVICE);
   const auto pages = allocate_device_pages(size);
@@ -164,6 +164,7 @@ HOOKABLE(cuMemMap)
   region->accessible = false;
   region->rdma_capable = physical.properties.allocFlags.gpuDirectRDMACapable != 0;
   region->handle = handle;
+  region->host_located = physical.properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE;
   region->handle_types = physical.properties.requestedHandleTypes;
   region->imported = physical.imported_from.has_value();
   region->physical_gpu = physical.imported_from.value_or(region->physical_gpu);

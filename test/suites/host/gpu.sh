@@ -29,6 +29,8 @@ check "one copy transport stands in for the other vendor" transfer cuda host
 check "VMM to pool memory, with sleeping workers" transfer cuda-vmm cuda-pool -E sleep
 UCX_MODULES=^cuda check "CUDA without UCX's CUDA modules" transfer cuda cuda-managed
 SKUA_SIM_CUDA_VERSION=11040 check "an old CUDA driver" transfer cuda cuda
+SKUA_SIM_CUDA_VERSION=11040 check_gtest "an old CUDA driver's contexts" \
+    with_build --sim cuda "$build/gpu_test" --gtest_filter='*EndOfAContext*:*AfterAReset*:*ClassifiesEach*/cuda'
 
 with_large_pages() { LD_PRELOAD=$sim/liblargepages.so ASAN_OPTIONS=verify_asan_link_order=0:${ASAN_OPTIONS-} "$@"; }
 check_gtest "exports with 64 KiB pages" \

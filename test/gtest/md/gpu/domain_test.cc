@@ -235,6 +235,20 @@ TEST_P(CopyTransport, TakesMoreCopiesThanAQueueHoldsAndFlushesBothDirections) {
   EXPECT_TRUE(intact(host.check_pattern(2, 2 * kMiB, at)));
 }
 
+// UCP ends such a registration from its progress, where unpinning would wait for kernels.
+TEST_P(CopyTransport, OneRequestsRegistrationPinsNothing) {
+  if (sim::control() == nullptr) GTEST_SKIP() << "only a simulated driver counts its pins";
+  Buffer gpu(GetParam().plain, kMiB);
+  ASSERT_EQ(put(host.data(), nullptr, gpu.data(), 1), UCS_OK);  // makes the bounce buffer
+  const long pins = sim::control()->live("pinned");
+  uct_mem_h own = nullptr;
+  ASSERT_EQ(uct_md_mem_reg(domain, host.data(), kMiB, UCT_MD_MEM_ACCESS_LOCAL_READ, &own), UCS_OK);
+  EXPECT_EQ(put(host.data(), own, gpu.data(), kMiB), UCS_OK);
+  EXPECT_EQ(sim::control()->live("pinned"), pins);
+  EXPECT_EQ(uct_md_mem_dereg(domain, own), UCS_OK);
+  EXPECT_TRUE(intact(gpu.check_pattern(1)));
+}
+
 TEST_P(CopyTransport, NothingOvertakesAFence) {
   Buffer gpu(GetParam().plain, kMiB);
   gpu.fill(std::byte{0});

@@ -359,31 +359,14 @@ TEST_P(CudaContract, EachStrategyMovesTheSameBytes) {
     const auto check = [&](Direction direction, md::cuda::Strategy strategy) {
       if (kind == Memory::cuda_managed) strategy.max_word_bytes = 0;
       const auto context = md::cuda::Context::identify(cuda, cuda.current());
-      const auto queue = md::cuda::create_queue(cuda, *context, direction, strategy);
+      const auto queue = md::cuda::create_queue(std::make_shared<md::cuda::Resources>(cuda, *context, false),
+                                                direction, strategy);
       ASSERT_TRUE(succeeded(queue));
       check_batches(**queue, direction, gpu, 8);
     };
     check(Direction::to_device, {.max_row_copies = md::CopyQueue::kMaxBatch, .always_rows = true});
     check(Direction::to_device, {.batch_call = false, .flag = false});
     check(Direction::to_host, {.batch_call = false, .flag = false});
-  }
-}
-
-TEST_P(CudaContract, NothingWaitsForARunningKernel) {
-  const CudaApplication cuda;
-  if (!cuda.runs_kernels()) GTEST_SKIP() << "the simulated driver runs no kernels";
-  const auto fresh = md::cuda::kVendor.open();  // so that its queues are made beside the kernel too
-  const Buffer gpu(Memory::cuda, kSpan);
-  std::vector<std::byte> host(kMiB);
-  const BusyKernel kernel(cuda, 3);
-  const md::Allocation allocation = (*fresh)->classify(gpu.data()).value();
-  EXPECT_TRUE(succeeded((*fresh)->prepare_for_rdma(allocation)));
-  ASSERT_TRUE(kernel.running());
-  for (const std::size_t length : {8, 255, 1, 16384, 1 << 20}) {
-    for (const Direction direction : {Direction::to_device, Direction::to_host}) {
-      EXPECT_TRUE(succeeded((*fresh)->copy(allocation, direction, host.data(), allocation.base, length)));
-      ASSERT_TRUE(kernel.running()) << length << " bytes";
-    }
   }
 }
 

@@ -1,12 +1,10 @@
-#include "md/cuda/queue.h"
-
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cstring>
-#include <numeric>
 #include <optional>
 
+#include "md/cuda/queue.h"
 #include "md/cuda/stall_watch.h"
 #include "md/cuda/stream.h"
 
@@ -29,12 +27,12 @@ constexpr std::size_t row_space_for(std::size_t length) { return 2 * pitch_for(l
 
 class Queue final : public CopyQueue {
  public:
-  Queue(const Driver& driver, Context context, Direction direction, Strategy strategy)
-      : driver_(driver),
-        context_(context),
+  Queue(const std::shared_ptr<Resources>& resources, Direction direction, Strategy strategy)
+      : driver_(resources->driver),
+        context_(resources->context),
         direction_(direction),
         strategy_(strategy),
-        stream_(driver, context) {}
+        stream_(resources) {}
 
   Result<> open();
   Result<> submit(std::span<const Copy> batch) override;
@@ -62,10 +60,8 @@ class Queue final : public CopyQueue {
   Ways choose_ways(std::span<const Copy> copies);
   void start_timing(StallWatch& watch);
   void add_words(const Copy& copy, Batch& batch) const;
-  void add_plain(const Copy& copy, Batch& batch) const;
   bool start_rows(const Copy& copy, std::byte* space);
   bool start_two_rows(CUdeviceptr device, const std::byte* host, std::size_t width, std::size_t host_pitch);
-  Result<> start_plain(Batch& batch);
 
   const Driver& driver_;
   Context context_;
@@ -82,9 +78,7 @@ class Queue final : public CopyQueue {
 struct Queue::Batch {
   std::size_t plain_count = 0;
   std::size_t word_count = 0;
-  std::array<CUdeviceptr, kMaxBatch> destinations;
-  std::array<CUdeviceptr, kMaxBatch> sources;
-  std::array<std::size_t, kMaxBatch> lengths;
+  std::array<Copy, kMaxBatch> plain;
   std::array<CUstreamBatchMemOpParams, kMaxWords + 1> words;
 };
 
@@ -128,6 +122,7 @@ Result<> Queue::start(std::span<const Copy> copies) {
   const Ways ways = choose_ways(copies);
   std::size_t row_space = ways.rows ? kRowBytesPerBatch : 0;
   Batch batch;
+  std::size_t bytes = 0;  // of plain copies
   for (const Copy& copy : copies) {
     if (ways.words && fits_words(copy, copies.size()) && batch.word_count + copy.length / 4 <= kMaxWords) {
       add_words(copy, batch);
@@ -138,10 +133,11 @@ Result<> Queue::start(std::span<const Copy> copies) {
       row_space -= row_space_for(copy.length);
       if (start_rows(copy, stream_.scratch() + row_space)) continue;
     }
-    add_plain(copy, batch);
+    batch.plain[batch.plain_count++] = copy;
+    bytes += copy.length;
   }
-  SKUA_TRY(start_plain(batch));
-  const std::size_t bytes = std::reduce(batch.lengths.begin(), batch.lengths.begin() + batch.plain_count);
+  SKUA_TRY(stream_.start_copies(std::span(batch.plain).first(batch.plain_count), direction_,
+                                strategy_.batch_call));
   const bool streaming =
       bytes > strategy_.most_flag_bytes || (stream_.in_flight() != 0 && bytes >= strategy_.least_event_bytes);
   if ((streaming && batch.word_count == 0) || !strategy_.flag) return stream_.end_with_event();
@@ -191,13 +187,6 @@ void Queue::add_words(const Copy& copy, Batch& batch) const {
   }
 }
 
-void Queue::add_plain(const Copy& copy, Batch& batch) const {
-  const bool to_device = direction_ == Direction::to_device;
-  batch.destinations[batch.plain_count] = to_device ? copy.device : copy.host_on_gpu;
-  batch.sources[batch.plain_count] = to_device ? copy.host_on_gpu : copy.device;
-  batch.lengths[batch.plain_count++] = copy.length;
-}
-
 // Two equal rows cannot cover an odd length: its last two bytes follow, as two rows of one byte.
 bool Queue::start_rows(const Copy& copy, std::byte* space) {
   const std::size_t width = copy.length / 2;
@@ -225,26 +214,13 @@ bool Queue::start_two_rows(CUdeviceptr device, const std::byte* host, std::size_
   return driver_.cuMemcpy2DAsync(&rows, stream_.handle()) == CUDA_SUCCESS;
 }
 
-Result<> Queue::start_plain(Batch& batch) {
-  if (strategy_.batch_call && batch.plain_count > 1 &&
-      driver_.copy_batch(batch.destinations.data(), batch.sources.data(), batch.lengths.data(),
-                         batch.plain_count, stream_.handle()) == CUDA_SUCCESS) {
-    return {};
-  }
-  for (std::size_t i = 0; i < batch.plain_count; ++i) {
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, batch.destinations[i], batch.sources[i],
-                              batch.lengths[i], stream_.handle()));
-  }
-  return {};
-}
-
 Result<std::uint64_t> Queue::finished() {
   if (broken_) return *broken_;
   const std::uint64_t before = stream_.finished();
   const Clock::time_point now = timing_ ? Clock::now() : Clock::time_point();
   if (const auto polled = stream_.poll(); !polled) {
     broken_ = polled.error();
-    if (context_.alive(driver_)) stream_.wait();
+    stream_.wait_if_alive();
     return *broken_;
   }
   if (timing_ && stream_.finished() == before) {
@@ -258,9 +234,9 @@ Result<std::uint64_t> Queue::finished() {
 
 }  // namespace
 
-Result<std::unique_ptr<CopyQueue>> create_queue(const Driver& driver, Context context, Direction direction,
-                                                Strategy strategy) {
-  auto queue = std::make_unique<Queue>(driver, context, direction, strategy);
+Result<std::unique_ptr<CopyQueue>> create_engine_queue(const std::shared_ptr<Resources>& resources,
+                                                       Direction direction, Strategy strategy) {
+  auto queue = std::make_unique<Queue>(resources, direction, strategy);
   SKUA_TRY(queue->open());
   return std::unique_ptr<CopyQueue>(std::move(queue));
 }
