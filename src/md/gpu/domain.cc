@@ -124,11 +124,10 @@ std::vector<ucx::TransportDevice> GpuDomain::devices() const {
 }
 
 Result<uct_mem_h> GpuDomain::register_memory(void* address, std::size_t length, std::uint64_t flags) {
-  // UCP ends a request's own registration from its progress, where unpinning would wait for kernels. It
-  // cannot be put off either, since the application may free the pages next. So those are not pinned.
-  const bool for_one_request =
-      (flags & UCT_MD_MEM_ACCESS_RMA) != UCT_MD_MEM_ACCESS_RMA || (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) != 0;
-  const bool lasts = !for_one_request || (flags & UCT_MD_MEM_FLAG_LOCK) != 0;
+  // UCP ends a request's own registration from its progress, where unpinning would wait for kernels. That
+  // cannot be put off, since the application may free the pages next. So those, which ask for less access,
+  // are not pinned.
+  const bool lasts = (flags & UCT_MD_MEM_ACCESS_RMA) == UCT_MD_MEM_ACCESS_RMA;
   return static_cast<uct_mem_h>(new HostRegistration(address, lasts ? length : 0));
 }
 

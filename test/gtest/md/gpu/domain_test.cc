@@ -247,6 +247,13 @@ TEST_P(CopyTransport, OneRequestsRegistrationPinsNothing) {
   EXPECT_EQ(sim::control()->live("pinned"), pins);
   EXPECT_EQ(uct_md_mem_dereg(domain, own), UCS_OK);
   EXPECT_TRUE(intact(gpu.check_pattern(1)));
+
+  // As UCP registers a peer's staging buffer, for as long as the endpoint lives.
+  const unsigned lasting = UCT_MD_MEM_ACCESS_RMA | UCT_MD_MEM_FLAG_HIDE_ERRORS;
+  ASSERT_EQ(uct_md_mem_reg(domain, host.data(), kMiB, lasting, &own), UCS_OK);
+  EXPECT_EQ(put(host.data(), own, gpu.data(), kMiB), UCS_INPROGRESS);
+  EXPECT_EQ(wait(completion), UCS_OK);
+  EXPECT_EQ(uct_md_mem_dereg(domain, own), UCS_OK);
 }
 
 TEST_P(CopyTransport, NothingOvertakesAFence) {
