@@ -7,9 +7,9 @@
 
 namespace skua::md::cuda {
 
-// Sees a short copy to the host land, 2 us sooner than a flag behind it would. A copy writes each byte once,
-// so when none holds the mark any longer all have arrived, in whatever order. Data that holds the mark itself
-// is never seen this way.
+// Sees a short copy to the host land, 1.5 us sooner than a flag behind it would. A copy writes each byte
+// once, so when none holds the mark any longer all have arrived, in whatever order. Data that holds the mark
+// itself is never seen this way.
 class ArrivalWatch {
  public:
   // Before the copy starts.

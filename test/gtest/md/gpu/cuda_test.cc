@@ -348,7 +348,7 @@ SKUA_FOR_CUDA(Cuda);
 // These start in a new process, which has no context.
 class CudaProcess : public GpuTest {
  protected:
-  void check(void (*body)(const CudaApplication& cuda, md::Runtime& runtime)) {
+  void check(const std::function<void(const CudaApplication& cuda, md::Runtime& runtime)>& body) {
     GTEST_FLAG_SET(death_test_style, "threadsafe");
     EXPECT_EXIT((body(CudaApplication(), *runtime), std::_Exit(0)), testing::ExitedWithCode(0), "");
   }
@@ -408,6 +408,33 @@ TEST_P(CudaProcess, APinIsMadeAgainAfterAReset) {
     cuda.cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, number(host.data()));
     require(first && second && type == CU_MEMORYTYPE_HOST, "the memory is pageable");
   });
+}
+
+// The runtime has opened before the context existed, and so has prepared nothing in it.
+TEST_P(CudaProcess, TheFirstLoadWaitsAsideForTheDefaultStream) {
+  check([](const CudaApplication& cuda, md::Runtime& runtime) {
+    const md::Allocation user = allocate_in_primary(cuda, runtime);
+    const BusyKernel kernel(cuda, kKernelSeconds, false);
+    const Queue queue(runtime.create_device_queue(user, user));
+    std::this_thread::sleep_for(cuda.runs_kernels() ? 400ms : 50ms);  // until the background waits
+    require(copies_a_word(user) && kernel.running(), "the copies waited");
+  });
+}
+
+TEST_P(CudaProcess, TheFirstLoadLeavesACaptureAlone) {
+  for (const unsigned flags : {CU_STREAM_NON_BLOCKING, CU_STREAM_DEFAULT}) {
+    check([flags](const CudaApplication& cuda, md::Runtime& runtime) {
+      const md::Allocation user = allocate_in_primary(cuda, runtime);
+      CUstream stream = nullptr;
+      CUgraph graph = nullptr;
+      cuda.require(cuda.cuStreamCreateWithPriority(&stream, flags, 0));
+      cuda.require(cuda.cuStreamBeginCapture(stream, CU_STREAM_CAPTURE_MODE_GLOBAL));
+      const Queue queue(runtime.create_device_queue(user, user));
+      background::drain();
+      require(queue->max_batch() > md::CopyQueue::kMaxBatch && copies_a_word(user), "no kernel, or no copy");
+      require(cuda.cuStreamEndCapture(stream, &graph) == CUDA_SUCCESS, "the capture broke");
+    });
+  }
 }
 
 TEST_P(CudaProcess, TheFirstCopiesWorkOnAFullGpu) {
