@@ -63,6 +63,9 @@ const SettingTable<Settings>& shared_settings() {
       {"SHM_DIR", "", &Settings::shm_dir, Syntax<std::string>{"an absolute path", parse_absolute_path},
        "A folder that containers share. skua_shm joins the processes of one host that name the\n"
        "same folder, whatever their network, PID and IPC namespaces."},
+      {"RUN", "n", &Settings::under_run, syntax::boolean(),
+       "Set by skua_run. UCX_IB_GPU_DIRECT_RDMA then defaults to no where skua_rc has a NIC, and\n"
+       "skua_shm serves the atomics on host memory that would wait for the target to progress."},
       {"STATS", "n", &Settings::stats, syntax::boolean(),
        "At exit, log the bytes carried on each route and the other counters."}};
   return table;

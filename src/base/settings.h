@@ -20,6 +20,7 @@ struct Settings {
   bool responder_thread = true;
   bool copy_kernel = true;
   std::string shm_dir;  // where skua_shm's sockets lie; empty for the abstract namespace
+  bool under_run = false;
   bool stats = false;
 
   bool allows(Route route) const;

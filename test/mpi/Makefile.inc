@@ -4,7 +4,7 @@ MPI_FOUND = $(wildcard $(SKUA_DEPS)/openmpi/include/mpi.h $(SKUA_DEPS)/mpich/inc
 MPI_CHECKS = $(MPI_FOUND:$(SKUA_DEPS)/%/include/mpi.h=mpi-check-%)
 MPI_LINT_CPPFLAGS = -idirafter $(SKUA_DEPS)/mpich/include
 
-EXTRA_DIST += test/mpi/check.cc test/mpi/exchange.py test/mpi/jobs.sh
+EXTRA_DIST += test/mpi/check.cc test/mpi/exchange.py test/mpi/jobs.sh test/mpi/windows.py
 check_SCRIPTS = $(MPI_CHECKS)
 MOSTLYCLEANFILES = $(MPI_CHECKS)
 mpi-check-%: $(srcdir)/test/mpi/check.cc libbenchmemory.la

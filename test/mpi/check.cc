@@ -264,8 +264,14 @@ void run_step(World& world, const std::string& name) {
   auto bytes = skua::perftest::bytes_since(before);
   MPI_Allreduce(MPI_IN_PLACE, bytes.data(), bytes.size(), MPI_UINT64_T, MPI_SUM, MPI_COMM_WORLD);
   if (world.rank != 0) return;
-  std::printf("%s verified: dmabuf=%lu peermem=%lu staged=%lu host=%lu\n", step->name, bytes[0], bytes[1],
-              bytes[2], bytes[3]);
+  std::printf("%s verified:", step->name);
+  std::uint64_t on_gpu_routes = 0;
+  for (std::size_t index = 0; index < bytes.size(); ++index) {
+    const auto route = static_cast<skua::Route>(index);
+    std::printf(" %s=%lu", name_of(route), bytes[index]);
+    if (route != skua::Route::host) on_gpu_routes += bytes[index];
+  }
+  std::printf(" gpu=%lu\n", on_gpu_routes);
   std::fflush(stdout);
 }
 

@@ -17,7 +17,8 @@ from mpi4py import MPI
 # The largest spans several of PyTorch's 20 MiB segments.
 SIZES = [1, 4099, 300_007, 45_000_001]
 GUARD = 259
-ROUTES = ("dmabuf", "peermem", "staged", "host")
+# Their places among skua's counters.
+ROUTES = {"dmabuf": 0, "peermem": 1, "staged": 2, "host": 3, "ipc": 8, "relay": 9}
 
 
 class Cupy:
@@ -121,9 +122,9 @@ KINDS = {
 
 
 def counters():
-    values = (ctypes.c_uint64 * len(ROUTES))()
+    values = (ctypes.c_uint64 * (max(ROUTES.values()) + 1))()
     ctypes.CDLL("libskuacore.so.0", os.RTLD_NOLOAD).skua_core_read_counters(values, ctypes.c_size_t(len(values)))
-    return numpy.array(values[:])
+    return numpy.array([values[index] for index in ROUTES.values()])
 
 
 def random_bytes(length, *seed):

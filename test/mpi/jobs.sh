@@ -8,7 +8,7 @@ unset UCX_MODULE_DIR # skua_run has to supply it
 export OMPI_MCA_coll_tuned_use_dynamic_rules=1 OMPI_MCA_coll_tuned_allgather_algorithm=4
 export MPIR_CVAR_ALLGATHER_INTRA_ALGORITHM=ring MPIR_CVAR_GATHER_VSMALL_MSG_SIZE=0
 # shellcheck disable=SC2034 # the suites use it
-portable_steps=(send fence lock allocated-window bcast allgather-in-place scatter-gather-in-place
+portable_steps=(send fence lock bcast allgather-in-place scatter-gather-in-place
     alltoallv-to-others allreduce-through-host)
 
 # Sets $mpiexec and $program, or reports the MPI's cases as skipped.
@@ -20,7 +20,7 @@ use_mpi() { # NAME
 }
 
 # Reads a job's output. Each step must have verified, with at least one of its largest messages on each
-# of ROUTES; a reduction travels in host memory.
+# of ROUTES, where "gpu" is all but host together. A reduction travels in host memory, which is not skua's.
 expect_steps() { # ROUTES STEP...
     local output='' line step route routes
     while IFS= read -r line; do
@@ -30,7 +30,7 @@ expect_steps() { # ROUTES STEP...
     for step in "${@:2}"; do
         [[ $output == *"$step verified:"* ]]
         routes=$1
-        [[ $step != allreduce* ]] || routes=host
+        [[ $step != allreduce* ]] || routes=
         for route in ${routes//,/ }; do
             [[ $output =~ (^|$'\n')"$step verified:"[^$'\n']*" $route="([0-9]+) ]]
             ((BASH_REMATCH[2] >= 300007))
@@ -43,12 +43,17 @@ mixed_job() { # STEP...
     local sim=$build/stage/sim rank=("$program" "cuda,rocm,host" "$@")
     skua_run "$mpiexec" -n 1 env "LD_LIBRARY_PATH=$sim/cuda:$LD_LIBRARY_PATH" "${rank[@]}" \
         : -n 1 env "LD_LIBRARY_PATH=$sim/rocm:$LD_LIBRARY_PATH" "${rank[@]}" \
-        : -n 1 "${rank[@]}" | expect_steps staged "$@"
+        : -n 1 "${rank[@]}" | expect_steps gpu "$@"
 }
 
-simulated() { with_build --sim cuda env -u UCX_MODULE_DIR skua_run "$mpiexec" "$@"; }
-cuda_job() { simulated -n 4 "$program" cuda,cuda-vmm,cuda-pool,cuda-managed "$@" | expect_steps staged "$@"; }
+run_options=()
+simulated() { with_build --sim cuda env -u UCX_MODULE_DIR skua_run "${run_options[@]}" "$mpiexec" "$@"; }
+cuda_job() { simulated -n 4 "$program" cuda,cuda-vmm,cuda-pool,cuda-managed "$@" | expect_steps gpu "$@"; }
 python_job() { simulated -n 2 "${mpiexec%/*}/python" "${top:?}/test/mpi/exchange.py" driver; }
+
+host_windows() { # SKUA_RUN_OPTION RANKS CASE
+    skua_run "$1" "$mpiexec" -n "$2" "${mpiexec%/*}/python" "$top/test/mpi/windows.py" "$3" "${scratch:?}/$3-$BASHPID"
+}
 
 with_cuda_support() {
     unset OMPI_MCA_coll_tuned_use_dynamic_rules

@@ -61,7 +61,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
       port_(port),
       ip_routes_(port.network_interface()),
       stands_back_(stands_back),
-      offer_(domain().role(), arguments.parameters),
+      offer_(domain(), arguments.parameters),
       max_transfer_(std::min(kMaxTransfer, port.max_message())) {}
 
 Interface::~Interface() {

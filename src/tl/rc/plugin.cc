@@ -48,6 +48,7 @@ std::vector<std::string> domain_names() {
   std::vector<std::string> names(Device::names().size());
   // Or UCX would warn of unused variables on the nodes of a job that have no NIC.
   if (names.empty()) Options::table().read();
+  if (!names.empty()) wire::take_gpus_from_stock_verbs(kName);
   for (std::size_t i = 0; i < names.size(); ++i) names[i] = domain_name(i);
   return names;
 }

@@ -50,7 +50,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events even
     : wire::Interface(
           arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
           {.open = [this] { return Result<transfer::Pool*>(&segment_->pool()); }, .shared = true}),
-      offer_(domain().role(), arguments.parameters),
+      offer_(domain(), arguments.parameters),
       name_(wire::name_with_role(random_bits(), offer_.role())),
       spare_(any_descriptor()) {}
 

@@ -6,10 +6,13 @@
 #include <array>
 #include <span>
 
+#include "tl/wire/domain.h"
 #include "tl/wire/marker.h"
 
 namespace skua::wire {
 namespace {
+
+using namespace std::string_view_literals;
 
 constexpr std::uint64_t kRoleBits = 3;
 
@@ -45,6 +48,13 @@ class UcpSettings {
   }
 
   bool weighs_protocols() const { return valid_ && values_.protocols != 0; }
+
+  // Of a transport that no alias stands for.
+  bool enables(std::string_view transport) const {
+    return values_.transports.mode == UCS_CONFIG_ALLOW_LIST_ALLOW
+               ? lists(UCS_CONFIG_ALLOW_LIST_ALLOW, transport)
+               : !lists(UCS_CONFIG_ALLOW_LIST_NEGATE, transport);
+  }
 
   bool lists(ucs_config_allow_list_mode_t mode, std::string_view transport) const {
     if (!valid_ || values_.transports.mode != mode) return false;
@@ -118,7 +128,18 @@ bool is_named(std::string_view transport) {
   return UcpSettings().lists(UCS_CONFIG_ALLOW_LIST_ALLOW, transport);
 }
 
-Offer::Offer(Role role, const uct_iface_params_t& parameters) : role_(role) {
+void take_gpus_from_stock_verbs(std::string_view transport) {
+  if (!Settings::read().under_run || !UcpSettings().enables(transport)) return;
+  ucs_config_global_list_entry_t* entry = nullptr;
+  ucs_list_for_each(entry, &ucs_config_global_list, list) {
+    if (entry->table == nullptr || entry->prefix == nullptr || entry->prefix != "IB_"sv) continue;
+    for (ucs_config_field_t* field = entry->table; field->name != nullptr; ++field) {
+      if (field->name == "GPU_DIRECT_RDMA"sv) field->dfl_value = "no";
+    }
+  }
+}
+
+Offer::Offer(const Domain& domain, const uct_iface_params_t& parameters) : role_(domain.role()) {
   // Only UCP names the features that it wants.
   if ((parameters.field_mask & UCT_IFACE_PARAM_FIELD_FEATURES) == 0) {
     role_ = Role::all;
@@ -128,8 +149,11 @@ Offer::Offer(Role role, const uct_iface_params_t& parameters) : role_(role) {
   // spared a second key in each rendezvous of host memory.
   const bool one_sided = (parameters.features & UCT_IFACE_FEATURE_FLUSH_REMOTE) != 0;
   const bool atomics = (parameters.features & (UCT_IFACE_FEATURE_AMO32 | UCT_IFACE_FEATURE_AMO64)) != 0;
-  joins_host_lanes_ = role == Role::mixed && one_sided && host_lanes_have_room();
-  outbids_stock_atomics_ = role == Role::gpu && atomics && stock_has_atomics_on_registered_memory();
+  joins_host_lanes_ = role_ == Role::mixed && one_sided && host_lanes_have_room();
+  // skua_run gives Open MPI's windows to UCX, which without a NIC or xpmem emulates their atomics by
+  // messages.
+  serves_host_atomics_ = joins_host_lanes_ && domain.registry().settings().under_run;
+  outbids_stock_atomics_ = role_ == Role::gpu && atomics && stock_has_atomics_on_registered_memory();
 }
 
 void Offer::narrow(uct_iface_attr_t& attributes) const {
@@ -147,7 +171,7 @@ void Offer::narrow(uct_iface_attr_t& attributes) const {
   }
   if (role_ != Role::mixed) return;
   cap.flags &= ~(kHostServices | UCT_IFACE_FLAG_PUT_BCOPY | UCT_IFACE_FLAG_GET_BCOPY);
-  cap.atomic32 = cap.atomic64 = {};
+  if (!serves_host_atomics_) cap.atomic32 = cap.atomic64 = {};
   attributes.bandwidth = {kMixedBandwidth, 0};
   if (!joins_host_lanes_) cap.flags = cap.event_flags = 0;
 }

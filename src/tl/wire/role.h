@@ -9,6 +9,8 @@
 // Which traffic a wire's domain takes, and what its interface must show UCP to get exactly that.
 namespace skua::wire {
 
+class Domain;
+
 enum class Role : std::uint8_t {
   all,    // the transport list names the wire, or a program opens it through UCT
   gpu,    // GPU memory on both sides; it registers no host memory, so UCP ranks it apart from stock's lanes
@@ -24,10 +26,15 @@ Role role_of(const std::string& domain_name);
 // Whether UCX_TLS names `transport`, in the environment or a configuration file. For messages only.
 bool is_named(std::string_view transport);
 
+// Under skua_run: has UCX's own verbs domains leave GPU memory to `transport`, unless a setting says
+// otherwise. A registration that they refuse would fail ucp_mem_map. To be called before UCP opens its
+// domains.
+void take_gpus_from_stock_verbs(std::string_view transport);
+
 // One interface's offer to UCP's lane selection.
 class Offer {
  public:
-  Offer(Role role, const uct_iface_params_t& parameters);
+  Offer(const Domain& domain, const uct_iface_params_t& parameters);
 
   Role role() const { return role_; }
 
@@ -40,6 +47,7 @@ class Offer {
  private:
   Role role_;
   bool joins_host_lanes_ = false;
+  bool serves_host_atomics_ = false;
   bool outbids_stock_atomics_ = false;
 };
 

@@ -7,11 +7,6 @@
 namespace skua::run {
 namespace {
 
-// Stock shared memory and InfiniBand are left out, since UCP would give them the lanes that GPU traffic
-// needs. TCP reaches whoever is left, and the stock copy transports serve a UCX that refuses skua.
-constexpr const char* kTransports =
-    "skua_rc,skua_shm,skua_cuda,skua_rocm,cuda_ipc,rocm_ipc,cuda_copy,rocm_copy,self,tcp";
-
 struct Default {
   const char* name;
   const char* value;
@@ -22,16 +17,19 @@ constexpr Default kMpiDefaults[] = {
     {"OMPI_MCA_pml", "ucx"},
     // As in Open MPI 5: small non-blocking GPU messages then share their copies.
     {"OMPI_MCA_pml_ucx_multi_send_nb", "1"},
-    // Open MPI 4's UCX component makes no shared windows, so sm stays, behind it.
+    // Only ucx takes a window on GPU memory. sm keeps those that Open MPI allocates within a node.
     {"OMPI_MCA_osc", "ucx,sm"},
-    {"OMPI_MCA_osc_ucx_priority", "101"},
     // Open MPI otherwise takes UCX only for the transports and drivers on its own lists.
     {"OMPI_MCA_opal_common_ucx_tls", "any", {"OMPI_MCA_pml_ucx_tls", "OMPI_MCA_osc_ucx_tls"}},
     {"OMPI_MCA_opal_common_ucx_devices", "any", {"OMPI_MCA_pml_ucx_devices", "OMPI_MCA_osc_ucx_devices"}},
     {"MPIR_CVAR_CH4_NETMOD", "ucx", {"MPICH_CH4_NETMOD", "MPIR_PARAM_CH4_NETMOD"}},
-    // MPICH otherwise bypasses UCX within a node.
-    {"MPIR_CVAR_NOLOCAL", "1", {"MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"}},
 };
+
+// MPICH otherwise bypasses UCX within a node.
+constexpr Default kNoMpichShm{
+    "MPIR_CVAR_NOLOCAL", "1", {"MPIR_CVAR_NO_LOCAL", "MPICH_NOLOCAL", "MPICH_NO_LOCAL"}};
+// Above sm's 100.
+constexpr Default kUcxWindows{"OMPI_MCA_osc_ucx_priority", "101"};
 
 constexpr const char* kHarvested = "PMIX_MCA_pmdl_ompi_include_envars";
 constexpr const char* kHarvestedByDefault = "OMPI_*,OPAL_*";
@@ -65,24 +63,44 @@ void add_loading(const Environment& current, const Installation& installation, E
   }
 }
 
+void add_default(const Environment& current, const Default& setting, Environment& settings) {
+  const auto is_set = [&](const char* name) { return name != nullptr && current.contains(name); };
+  if (std::none_of(setting.synonyms.begin(), setting.synonyms.end(), is_set)) {
+    settings[setting.name] = is_set(setting.name) ? current.at(setting.name) : setting.value;
+  }
+}
+
+std::string trimmed(const std::string& text) {
+  constexpr const char* kBlanks = " \t\r";
+  const std::size_t first = text.find_first_not_of(kBlanks);
+  return first == std::string::npos ? "" : text.substr(first, text.find_last_not_of(kBlanks) + 1 - first);
+}
+
 }  // namespace
 
-Environment job_settings(const Environment& current, const Installation& installation) {
+void parse_ucx_conf(std::istream& file, Environment& configured) {
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with("\xef\xbb\xbf")) line.erase(0, 3);  // UCX skips a byte-order mark too
+    line = line.substr(0, line.find(" ;"));
+    const std::size_t equals = line.find_first_of("=:");
+    if (equals == std::string::npos) continue;
+    const std::string name = trimmed(line.substr(0, equals));
+    if (name.starts_with("UCX_")) configured[name] = trimmed(line.substr(equals + 1));
+  }
+}
+
+Environment job_settings(const Environment& current, const Environment& configured,
+                         const Installation& installation, Choices choices) {
+  Environment given = current;
+  given.insert(configured.begin(), configured.end());
   Environment settings;
-  add_loading(current, installation, settings);
+  add_loading(given, installation, settings);
+  // The plugins change the defaults of each node, so that UCX's own settings outrank them from any source.
+  add_default(given, {"UCX_SKUA_RUN", "y"}, settings);
 
-  settings["UCX_TLS"] = value_of(current, "UCX_TLS", kTransports);
-  if (settings["UCX_TLS"] == kTransports) {
-    // No node has all of them.
-    settings["UCX_WARN_INVALID_CONFIG"] = value_of(current, "UCX_WARN_INVALID_CONFIG", "n");
-  }
-
-  for (const Default& setting : kMpiDefaults) {
-    const auto is_set = [&](const char* name) { return name != nullptr && current.contains(name); };
-    if (std::none_of(setting.synonyms.begin(), setting.synonyms.end(), is_set)) {
-      settings[setting.name] = is_set(setting.name) ? current.at(setting.name) : setting.value;
-    }
-  }
+  for (const Default& setting : kMpiDefaults) add_default(current, setting, settings);
+  if (!choices.mpich_shm) add_default(current, kNoMpichShm, settings);
+  if (choices.ucx_windows) add_default(current, kUcxWindows, settings);
 
   // Open MPI 5 sends remote ranks what matches these patterns. Hydra and srun send everything.
   std::string harvested = with_item(value_of(current, kHarvested, kHarvestedByDefault), "UCX_*", ",");

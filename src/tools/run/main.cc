@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <memory>
 #include <stdexcept>
 #include <string_view>
@@ -23,11 +24,15 @@ constexpr int kOwnFailure = 125;
 constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 
-constexpr const char* kUsage = R"(usage: skua_run COMMAND...
-       skua_run --env[=sh|tcl|lua]
+constexpr const char* kUsage = R"(usage: skua_run [OPTION...] COMMAND...
+       skua_run [OPTION...] --env[=sh|tcl|lua]
 Runs COMMAND, such as mpirun or srun, with what UCX, Open MPI and MPICH need to use skua.
 Variables that are already set keep their values.
-  --env    print the settings instead, for a job script (sh) or a module file (tcl, lua)
+  --env          print the settings instead, for a job script (sh) or a module file (tcl, lua)
+  --mpich-shm    leave MPICH its shared memory: faster for host buffers, but within a node
+                 it takes no GPU buffer
+  --ucx-windows  give UCX the windows of Open MPI's MPI_Win_allocate: puts and gets on them
+                 may use GPU buffers, but atomics and locks are slower
 )";
 
 struct Syntax {
@@ -65,6 +70,21 @@ Environment current_environment() {
     }
   }
   return variables;
+}
+
+// UCX's configuration files, in its order. The one in UCX's own prefix is not known here.
+Environment ucx_configuration(const Environment& current) {
+  std::vector<std::string> folders{"/etc/ucx"};
+  for (const char* name : {"HOME", "UCX_CONFIG_DIR"}) {
+    if (current.contains(name)) folders.push_back(current.at(name));
+  }
+  folders.emplace_back(".");
+  Environment configured;
+  for (const std::string& folder : folders) {
+    std::ifstream file(folder + "/ucx.conf");
+    parse_ucx_conf(file, configured);
+  }
+  return configured;
 }
 
 // Empty if it does not exist.
@@ -108,9 +128,27 @@ bool is_orterun(const std::string& program) {
   return false;
 }
 
-int execute(std::vector<std::string> command) {
+Environment settings_for(const Environment& current, Choices choices) {
+  return job_settings(current, ucx_configuration(current), find_installation(), choices);
+}
+
+Choices take_choices(std::vector<std::string>& arguments) {
+  Choices choices;
+  for (; !arguments.empty(); arguments.erase(arguments.begin())) {
+    if (arguments.front() == "--mpich-shm") {
+      choices.mpich_shm = true;
+    } else if (arguments.front() == "--ucx-windows") {
+      choices.ucx_windows = true;
+    } else {
+      break;
+    }
+  }
+  return choices;
+}
+
+int execute(std::vector<std::string> command, Choices choices) {
   const Environment current = current_environment();
-  Environment settings = job_settings(current, find_installation());
+  Environment settings = settings_for(current, choices);
   if (is_orterun(command.front())) forward_through_orterun(current, settings, command);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), 1);
 
@@ -123,9 +161,10 @@ int execute(std::vector<std::string> command) {
 }
 
 int run(std::vector<std::string> arguments) {
+  const Choices choices = take_choices(arguments);
   const std::string first = arguments.empty() ? "" : arguments.front();
   if (first == "--") arguments.erase(arguments.begin());
-  if (!arguments.empty() && (first == "--" || !first.starts_with('-'))) return execute(arguments);
+  if (!arguments.empty() && (first == "--" || !first.starts_with('-'))) return execute(arguments, choices);
 
   if (first == "-h" || first == "--help" || first == "--version") {
     fmt::print("{}", first == "--version" ? "skua_run " PACKAGE_VERSION "\n" : kUsage);
@@ -133,7 +172,7 @@ int run(std::vector<std::string> arguments) {
   }
   for (const Syntax& syntax : kSyntaxes) {
     if (first != syntax.flag || arguments.size() != 1) continue;
-    print_settings(job_settings(current_environment(), find_installation()), syntax);
+    print_settings(settings_for(current_environment(), choices), syntax);
     return 0;
   }
   fmt::print(stderr, "{}", kUsage);

@@ -18,6 +18,7 @@ wire_test_LDADD = libbenchmemory.la -lucp -luct -lucs $(GTEST_LIBS)
 wire_test_SOURCES = \
 	test/gtest/tl/wire/bed.h \
 	test/gtest/tl/wire/drivers_test.cc \
+	test/gtest/tl/wire/lanes_test.cc \
 	test/gtest/tl/wire/main.cc \
 	test/gtest/tl/wire/peers_test.cc \
 	test/gtest/tl/wire/rank.cc test/gtest/tl/wire/rank.h \

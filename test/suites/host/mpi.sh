@@ -9,9 +9,27 @@ for mpi in openmpi mpich; do
     use_mpi $mpi || continue
     check "$mpi: a CUDA, a ROCm and a GPU-less rank" mixed_job "${portable_steps[@]}"
     check "$mpi: four kinds of CUDA memory" cuda_job send fence lock bcast
+    check_output "$mpi: host messages stay with UCX" '^bcast verified:( [a-z]+=0)+$' simulated -n 2 "$program" host send bcast
+    [[ $mpi != mpich ]] || check "mpich: a GPU buffer goes to an allocated window" cuda_job allocated-window
     check_output "$mpi: mpi4py" 'driver verified' python_job
 done
+if use_mpi mpich; then
+    check "mpich with its shared memory: allocated windows need no progress" \
+        host_windows --mpich-shm 2 passive-allocated
+fi
 use_mpi openmpi || exit 0
+
+check "openmpi: passive targets in allocated windows need no progress" host_windows -- 2 passive-allocated
+name="openmpi: passive targets in created windows need no progress"
+if [[ $(with_build ucx_info -d -t skua_shm) == *atomic_fadd* ]]; then
+    check "$name" host_windows -- 2 passive-created
+else
+    skip "$name" "skua_shm has no atomics, and UCP's emulation waits for the target"
+fi
+check "openmpi: atomics on two windows of one's own end" host_windows -- 1 two-windows
+check "openmpi: mpi4py's mutex is released" host_windows -- 2 mutex
+gpu_origins() { run_options=(--ucx-windows) && cuda_job allocated-window; }
+check "openmpi with --ucx-windows: a GPU buffer goes to an allocated window" gpu_origins
 
 check "openmpi with its CUDA support: collectives that copy and reduce" \
     with_cuda_support cuda_job send-to-self allgather scatter-gather alltoall allreduce
@@ -20,9 +38,9 @@ check "openmpi with its CUDA support: an all-reduce across vendors" with_cuda_su
 through_ucc() {
     OMPI_MCA_coll_ucc_enable=1 OMPI_MCA_coll_ucc_priority=100 UCC_COLL_TRACE=info \
         with_build --sim rocm skua_run "$mpiexec" -n 2 "$program" rocm,host allreduce-through-host |
-        expect_steps host allreduce-through-host
+        expect_steps '' allreduce-through-host
 }
-check_output "openmpi: UCC's all-reduce runs on skua" 'Allreduce.*TL_UCP' through_ucc
+check_output "openmpi: UCC's all-reduce runs beside skua" 'Allreduce.*TL_UCP' through_ucc
 
 # With MPI_THREAD_MULTIPLE, Open MPI can hang in MPI_Win_free over TCP, also without skua.
 over_tcp() { MPI4PY_RC_THREAD_LEVEL=serialized UCX_TLS=tcp,self,skua_cuda python_job; }
@@ -46,7 +64,7 @@ END
         --stdin none -x LANG=C env >"$scratch/remote"
     grep -x 'UCX_SKUA_STATS=y' "$scratch/remote"
     grep -E '^(UCX_MODULE_DIR|LD_PRELOAD)=.*skua' "$scratch/remote"
-    grep '^UCX_TLS=skua_rc,' "$scratch/remote"
+    grep -x 'UCX_SKUA_RUN=y' "$scratch/remote"
     grep -x 'OMPI_MCA_pml=ucx' "$scratch/remote"
 }
 check "openmpi: a remote rank gets the settings, beside the user's -x" remote_rank

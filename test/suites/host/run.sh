@@ -4,7 +4,7 @@
 source "$(dirname "$0")/../lib.sh"
 unset UCX_MODULE_DIR UCX_TLS
 
-check_output "it loads skua and chooses its wires, without a warning" '^tag_bw .* staged' \
+check_output "it loads skua, without a warning" '^tag_bw .* (staged|ipc)' \
     with_build --sim rocm env -u UCX_MODULE_DIR bash -c 'set -o pipefail
         skua_run skua_perftest --local -t tag_bw -m rocm -s 1M -n 4 --verify 2>&1 | sed "/WARN\|ERROR/q1"'
 
@@ -14,9 +14,32 @@ keeps_settings() {
     for line in UCX_TLS=tcp OMPI_MCA_pml=ob1 UCX_MODULE_DIR=/theirs "UCX_PLUGIN_PATH=/a:/b:$build/stage/lib/skua"; do
         grep -xF "$line" "$scratch/env"
     done
-    ! grep -E 'opal_common_ucx_tls|UCX_WARN_INVALID_CONFIG' "$scratch/env"
+    ! grep -E opal_common_ucx_tls "$scratch/env"
 }
 check "it keeps what the user has set, also under a synonym" keeps_settings
+
+check_output "it leaves the transport list alone" '^no list$' skua_run sh -c 'printenv UCX_TLS || echo no list'
+
+keeps_configuration() {
+    mkdir "$scratch/conf"
+    printf '\xef\xbb\xbfUCX_MODULE_DIR = /theirs ; for now\r\n# UCX_PLUGIN_PATH=/not\r\nUCX_PLUGIN_PATH=/a\r\nUCX_TLS=tcp,self' \
+        >"$scratch/conf/ucx.conf"
+    export UCX_CONFIG_DIR=$scratch/conf
+    skua_run ucx_info -c | tee "$scratch/effective"
+    for line in UCX_TLS=tcp,self UCX_MODULE_DIR=/theirs "UCX_PLUGIN_PATH=/a:$build/stage/lib/skua"; do
+        grep -xF "$line" "$scratch/effective"
+    done
+}
+check "it keeps what ucx.conf has set" keeps_configuration
+
+choices() {
+    diff <(skua_run --env) <(skua_run --mpich-shm --ucx-windows --env) >"$scratch/changes" || :
+    diff <(grep '^[<>]' "$scratch/changes") - <<'END'
+< export MPIR_CVAR_NOLOCAL='1'
+> export OMPI_MCA_osc_ucx_priority='101'
+END
+}
+check "each choice changes one variable" choices
 
 same_as_running() {
     export OMPI_MCA_osc=$'it\'s "odd" $HOME `id` \\\n[x]'
@@ -26,8 +49,8 @@ same_as_running() {
 check "--env gives a shell the same, and nesting changes nothing" same_as_running
 # shellcheck disable=SC2016 # these must stay literal
 {
-    check_output "--env=tcl quotes" '^setenv UCX_TLS "\\\[\\\$x\\"\\]"$' env 'UCX_TLS=[$x"]' skua_run --env=tcl
-    check_output "--env=lua quotes" '^setenv\("UCX_TLS", "a\\"\\\\"\)$' env $'UCX_TLS=a"\\' skua_run --env=lua
+    check_output "--env=tcl quotes" '^setenv OMPI_MCA_osc "\\\[\\\$x\\"\\]"$' env 'OMPI_MCA_osc=[$x"]' skua_run --env=tcl
+    check_output "--env=lua quotes" '^setenv\("OMPI_MCA_osc", "a\\"\\\\"\)$' env $'OMPI_MCA_osc=a"\\' skua_run --env=lua
 }
 
 moved() {
@@ -44,9 +67,9 @@ check_output "it follows a moved installation" '/else where/lib/skua$' moved
 printf '#!/bin/sh\necho "$* list=$OMPI_MCA_mca_base_env_list"\n' >"$scratch/orterun"
 chmod +x "$scratch/orterun"
 ln -s orterun "$scratch/mpirun"
-check_output "orterun gets -x for each program" '^(-x \w+ )*-x UCX_TLS .*a : (-x \w+ )*-x UCX_TLS .*b list=$' \
+check_output "orterun gets -x for each program" '^(-x \w+ )*-x UCX_SKUA_RUN .*a : (-x \w+ )*-x UCX_SKUA_RUN .*b list=$' \
     env "PATH=$scratch:$PATH" skua_run mpirun a : b
-check_output "orterun gets no -x beside a list of variables" '^a list=UCX_TLS=tcp;A;UCX_MODULE_DIR;UCX_W\w+$' \
+check_output "orterun gets no -x beside a list of variables" '^a list=UCX_TLS=tcp;A;UCX_MODULE_DIR;UCX_SKUA_RUN$' \
     env 'OMPI_MCA_mca_base_env_list=UCX_TLS=tcp;A' skua_run "$scratch/mpirun" a
 
 status_is() { # STATUS COMMAND...

@@ -4,7 +4,7 @@
 source "$(dirname "$0")/../lib.sh"
 
 check_gtest "registry, engine and formats" "$build/transfer_test"
-limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:*/best'
+limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:*/best'
 
 # Each side sees only its own vendor's driver, or none.
 pairing() { # MEMORY PEER_MEMORY
