@@ -1,6 +1,5 @@
 // Puts between two staging engines that share a pool, as on skua_shm, in one thread and with no wire between.
 // On host memory, small ones show the engine's own cost.
-#include <sys/mman.h>
 
 #include <chrono>
 
@@ -13,32 +12,15 @@ namespace {
 constexpr std::chrono::seconds kPatience{30};
 constexpr unsigned kPollsPerClockRead = 1 << 16;
 
-class Pages {
- public:
-  explicit Pages(std::size_t size)
-      : start_(mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0)), size_(size) {
-    expect(start_ != MAP_FAILED, "no memory for the pool");
-  }
-  Pages(const Pages&) = delete;
-  Pages& operator=(const Pages&) = delete;
-  ~Pages() { munmap(start_, size_); }
-
-  std::span<std::byte> bytes() const { return {static_cast<std::byte*>(start_), size_}; }
-
- private:
-  void* start_;
-  std::size_t size_;
-};
-
 // A worker with one registered buffer, and its end of the link.
 class Node final : public transfer::Link {
  public:
-  Node(Memory memory, std::size_t size, transfer::Pool& pool)
+  Node(Memory memory, std::size_t size, const std::shared_ptr<transfer::HostPool>& pool)
       : buffer(memory, size),
-        registry({}, nullptr),
+        registry(staging_only(), nullptr),
         registration(*must(registry.add(buffer.data(), size, UCT_MD_MEM_ACCESS_ALL))),
-        engine(registry, counters, {[&pool] { return Result<transfer::Pool*>(&pool); }, true}),
-        pool_(pool) {}
+        engine(registry, counters, {[pool] { return Result(transfer::WirePool{pool}); }, true}),
+        peer{pool, nullptr} {}
   ~Node() override { engine.abandon(*this, UCS_ERR_CANCELED); }
 
   bool send(std::span<const std::byte> message) override {
@@ -46,10 +28,10 @@ class Node final : public transfer::Link {
     sent_[unread_++].assign(message.begin(), message.end());
     return true;
   }
-  transfer::Pool* peer_pool() override { return &pool_; }
+  transfer::LocalPeer* local_peer() override { return &peer; }
 
-  void progress(Node& peer) {
-    for (const auto& message : std::span(peer.sent_).first(std::exchange(peer.unread_, 0)))
+  void progress(Node& other) {
+    for (const auto& message : std::span(other.sent_).first(std::exchange(other.unread_, 0)))
       must(engine.receive(*this, message));
     if (engine.has_work()) engine.progress();
   }
@@ -59,9 +41,16 @@ class Node final : public transfer::Link {
   md::Registry registry;
   md::Registration& registration;
   transfer::Engine engine;
+  transfer::LocalPeer peer;
+  transfer::Origin origin;
 
  private:
-  transfer::Pool& pool_;
+  static Settings staging_only() {
+    Settings settings;
+    settings.routes = {Route::staged};
+    return settings;
+  }
+
   std::array<std::vector<std::byte>, transfer::kMaxRequests> sent_;
   std::size_t unread_ = 0;
 };
@@ -72,13 +61,14 @@ class Put {
   Put(Memory memory, std::size_t size, std::size_t window)
       : size_(size),
         window_(window),
-        pages_(Settings::read().stage_bytes),
-        pool_(pages_.bytes()),
+        pool_(must(transfer::HostPool::create(Settings::read().stage_bytes))),
         source_(memory, size * window, pool_),
         target_(memory, size * window, pool_),
         access_(
             must(source_.registry.access(source_.registration, address_of(source_.buffer), size * window))),
         key_(must(target_.registry.key(target_.registration, nullptr, SIZE_MAX))) {
+    source_.peer.directory = must(target_.registry.directory());
+    target_.peer.directory = must(source_.registry.directory());
     put_window();  // pins the pool and makes the queues
   }
 
@@ -107,9 +97,9 @@ class Put {
   }
 
   bool start(std::size_t offset) {
-    const ucs_status_t status =
-        source_.engine.put(source_, {address_of(source_.buffer) + offset, size_, access_},
-                           {address_of(target_.buffer) + offset, key_}, &completion_);
+    const ucs_status_t status = source_.engine.put(
+        {address_of(source_.buffer) + offset, size_, access_},
+        {source_, source_.origin, address_of(target_.buffer) + offset, key_}, &completion_);
     expect(status == UCS_INPROGRESS || status == UCS_ERR_NO_RESOURCE, "a put was refused");
     return status == UCS_INPROGRESS;
   }
@@ -117,8 +107,7 @@ class Put {
   std::size_t size_;
   std::size_t window_;
   uct_completion_t completion_{};  // outlives the engines, which cancel what an error has left
-  Pages pages_;
-  transfer::Pool pool_;
+  std::shared_ptr<transfer::HostPool> pool_;
   Node source_;
   Node target_;
   md::Access access_;

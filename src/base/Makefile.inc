@@ -13,8 +13,12 @@ libskuacore_la_SOURCES += \
 	src/base/route.h \
 	src/base/setting_table.cc src/base/setting_table.h \
 	src/base/settings.cc src/base/settings.h \
+	src/base/shared_memory.cc src/base/shared_memory.h \
 	src/base/ucx/abi.h \
 	src/base/ucx/boundary.cc src/base/ucx/boundary.h \
+	src/base/ucx/deferred_calls.cc src/base/ucx/deferred_calls.h \
+	src/base/ucx/unmap_events.cc src/base/ucx/unmap_events.h \
+	src/base/ucx/worker_lock.cc src/base/ucx/worker_lock.h \
 	src/base/ucx/domain.cc src/base/ucx/domain.h \
 	src/base/ucx/endpoint_operations.h \
 	src/base/ucx/instance.cc src/base/ucx/instance.h \

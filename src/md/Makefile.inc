@@ -1,6 +1,9 @@
 libskuacore_la_SOURCES += src/md/gpu/runtime.h src/md/gpu/vendors.cc src/md/gpu/vendors.h
 libskuacore_la_SOURCES += \
 	src/md/gpu/allocation_ledger.cc src/md/gpu/allocation_ledger.h \
+	src/md/gpu/copy_scheduler.cc src/md/gpu/copy_scheduler.h \
+	src/md/gpu/gatherer.cc src/md/gpu/gatherer.h \
+	src/md/gpu/queueing_delay.h \
 	src/md/gpu/domain.cc src/md/gpu/domain.h \
 	src/md/gpu/host_registration.cc src/md/gpu/host_registration.h \
 	src/md/gpu/blocking_copier.cc src/md/gpu/blocking_copier.h \
@@ -48,6 +51,10 @@ libskuacore_la_SOURCES += \
 
 libskuacore_la_SOURCES += \
 	src/md/registry/binding.cc src/md/registry/binding.h \
+	src/md/registry/directory.cc src/md/registry/directory.h \
+	src/md/registry/exports.cc src/md/registry/exports.h \
+	src/md/registry/imports.cc src/md/registry/imports.h \
+	src/md/registry/lease.cc src/md/registry/lease.h \
 	src/md/registry/idle_cache.cc src/md/registry/idle_cache.h \
 	src/md/registry/nic.h \
 	src/md/registry/registry.cc src/md/registry/registry.h \

@@ -2,16 +2,21 @@ include src/tl/copy/Makefile.inc
 include src/tl/rc/Makefile.inc
 
 libskuacore_la_SOURCES += \
-	src/tl/transfer/copier.cc src/tl/transfer/copier.h \
+	src/tl/transfer/atomic.cc src/tl/transfer/atomic.h \
+	src/tl/transfer/choose_path.cc src/tl/transfer/choose_path.h \
 	src/tl/transfer/engine.cc src/tl/transfer/engine.h \
-	src/tl/transfer/gatherer.cc src/tl/transfer/gatherer.h \
+	src/tl/transfer/fragment.cc src/tl/transfer/fragment.h \
+	src/tl/transfer/host_pool.cc src/tl/transfer/host_pool.h \
 	src/tl/transfer/initiator.cc src/tl/transfer/initiator.h \
-	src/tl/transfer/link.h \
 	src/tl/transfer/message.cc src/tl/transfer/message.h \
-	src/tl/transfer/pool.cc src/tl/transfer/pool.h \
+	src/tl/transfer/peer_mapper.cc src/tl/transfer/peer_mapper.h \
 	src/tl/transfer/pool_allocator.cc src/tl/transfer/pool_allocator.h \
-	src/tl/transfer/target.cc src/tl/transfer/target.h \
-	src/tl/transfer/workshop.cc src/tl/transfer/workshop.h \
+	src/tl/transfer/pool_budget.cc src/tl/transfer/pool_budget.h \
+	src/tl/transfer/relay_pool.cc src/tl/transfer/relay_pool.h \
+	src/tl/transfer/resources.cc src/tl/transfer/resources.h \
+	src/tl/transfer/responder.cc src/tl/transfer/responder.h \
+	src/tl/transfer/link.h \
+	src/tl/wire/worker.cc src/tl/wire/worker.h \
 	src/tl/wire/domain.cc src/tl/wire/domain.h \
 	src/tl/wire/endpoint.cc src/tl/wire/endpoint.h \
 	src/tl/wire/events.cc src/tl/wire/events.h \
@@ -30,6 +35,5 @@ libuct_skuashm_la_SOURCES = \
 	src/tl/shm/listener.cc src/tl/shm/listener.h \
 	src/tl/shm/plugin.cc \
 	src/tl/shm/ring.h \
-	src/tl/shm/segment.cc src/tl/shm/segment.h \
-	src/tl/shm/shared_memory.cc src/tl/shm/shared_memory.h \
+	src/tl/shm/doorbell.h \
 	src/tl/shm/socket.cc src/tl/shm/socket.h

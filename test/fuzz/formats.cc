@@ -1,4 +1,4 @@
-// What a peer sends to the staging engine and to the wires. Whatever a decoder accepts must keep to its
+// What a peer sends to the transfer engine and to the wires. Whatever a decoder accepts must keep to its
 // limits, and must encode to the very bytes that it came from.
 #include <algorithm>
 #include <array>
@@ -39,14 +39,15 @@ void try_key(Bytes input) {
 }
 
 void try_message(Bytes input) {
-  const auto message = transfer::decode(input);
+  transfer::SharedAllocation shared;
+  const auto message = transfer::decode(input, shared);
   if (!accepted(message)) return;
   using Kind = transfer::Message::Kind;
-  if (message->kind == Kind::reply || message->kind == Kind::complaint) {
-    SKUA_REQUIRE(message->status <= UCS_OK && message->status != UCS_ERR_NO_RESOURCE);
-    SKUA_REQUIRE(message->kind == Kind::reply || message->status != UCS_OK);
-  } else {
-    SKUA_REQUIRE(message->length > 0 && message->length <= transfer::kMaxFragment);
+  SKUA_REQUIRE(message->status <= UCS_OK && message->status != UCS_ERR_NO_RESOURCE);
+  SKUA_REQUIRE(message->kind != Kind::error_notice || message->status != UCS_OK);
+  SKUA_REQUIRE(message->kind != Kind::atomic || message->atomic.is_valid());
+  if (message->kind == Kind::write || message->kind == Kind::read) {
+    SKUA_REQUIRE(message->length > 0 && message->length <= transfer::kMaxRelayFragment);
   }
   std::array<std::byte, transfer::kMaxMessageSize> again{};
   SKUA_REQUIRE(same({again.data(), transfer::encode(*message, again)}, input));

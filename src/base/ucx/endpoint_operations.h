@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "base/ucx/boundary.h"
+#include "base/ucx/interface.h"
 
 namespace skua::ucx {
 
@@ -16,6 +17,7 @@ namespace detail {
 template <class Endpoint, auto Method, class Outcome, class... Args>
 void bind(Outcome (*&slot)(uct_ep_h, Args...)) {
   slot = [](uct_ep_h endpoint, Args... args) {
+    const WorkerLock::Guard guard(static_cast<Interface*>(endpoint->iface)->lock());
     // Out of line, the closure would cost a short message thirty instructions.
     return guarded([&]() __attribute__((always_inline))->Outcome {
       return (static_cast<Endpoint&>(*endpoint).*Method)(args...);
@@ -58,11 +60,19 @@ uct_iface_ops_t endpoint_operations() {
   SKUA_BIND(atomic32_fetch)
   SKUA_BIND(atomic64_fetch)
   SKUA_BIND(pending_add)
-  SKUA_BIND(pending_purge)
   SKUA_BIND(flush)
   SKUA_BIND(fence)
   SKUA_BIND(check)
 #undef SKUA_BIND
+  // It takes the lock itself: UCP also calls it from its asynchronous thread, for an endpoint with no
+  // requests.
+  if constexpr (requires { &Endpoint::pending_purge; }) {
+    ops.ep_pending_purge = [](uct_ep_h endpoint, uct_pending_purge_callback_t callback, void* argument) {
+      guarded([&] { static_cast<Endpoint&>(*endpoint).pending_purge(callback, argument); });
+    };
+  } else {
+    ops.ep_pending_purge = [](uct_ep_h, uct_pending_purge_callback_t, void*) {};
+  }
   return ops;
 }
 

@@ -134,17 +134,40 @@ void add_addressing(uct_iface_ops_t& ops) {
   ops.ep_connect_to_ep = Unsupported();
 }
 
+[[gnu::noinline]] unsigned progress_after_pause(Interface& interface) noexcept {
+  const auto found = interface.lock().take_or_ask();
+  if (!found) return 0;
+  const bool was_marked = *found == WorkerLock::kMarked;
+  const unsigned resumed = was_marked ? guarded([&] { return interface.resume(); }) : 0;
+  const unsigned count = resumed + guarded([&] { return interface.progress(); });
+  interface.lock().leave(was_marked ? WorkerLock::kFree : *found);
+  return count;
+}
+
+unsigned run_progress(void* argument) noexcept {
+  Interface& interface = *static_cast<Interface*>(argument);
+  WorkerLock& lock = interface.lock();
+  if (!lock.try_take(WorkerLock::kFree)) [[unlikely]]
+    return progress_after_pause(interface);
+  const unsigned count = guarded([&] { return interface.progress(); });
+  lock.leave(WorkerLock::kFree);
+  return count;
+}
+
 void add_control(uct_iface_ops_t& ops) {
   ops.iface_query = query;
-  ops.iface_close = [](uct_iface_h interface) { delete &self(interface); };
-  ops.iface_progress = [](uct_iface_h interface) {
-    return guarded([&] { return self(interface).progress(); });
-  };
+  ops.iface_close = [](uct_iface_h interface) { guarded([&] { self(interface).destroy(); }); };
+  ops.iface_progress = [](uct_iface_h interface) { return run_progress(&self(interface)); };
   ops.iface_flush = [](uct_iface_h interface, unsigned flags, uct_completion_t* completion) {
     if (completion != nullptr) return UCS_ERR_UNSUPPORTED;
-    return guarded([&] { return self(interface).flush(flags); });
+    WorkerLock::Guard guard(self(interface).lock());
+    return guarded([&] {
+      if (guard.is_outermost() && self(interface).prepare_flush()) guard.mark();
+      return self(interface).flush(flags);
+    });
   };
   ops.iface_fence = [](uct_iface_h interface, unsigned) {
+    const WorkerLock::Guard guard(self(interface).lock());
     return guarded([&] { return self(interface).fence(); });
   };
   ops.iface_event_fd_get = [](uct_iface_h interface, int* fd) {
@@ -152,6 +175,7 @@ void add_control(uct_iface_ops_t& ops) {
     return *fd >= 0 ? UCS_OK : UCS_ERR_UNSUPPORTED;
   };
   ops.iface_event_arm = [](uct_iface_h interface, unsigned events) {
+    const WorkerLock::Guard guard(self(interface).lock());
     // UCP aborts on any answer but "armed" and "busy".
     return guarded([&] { return self(interface).arm(events); }) == UCS_OK ? UCS_OK : UCS_ERR_BUSY;
   };
@@ -208,12 +232,9 @@ void Interface::keep_progressing(bool keep) {
 void Interface::set_progress(unsigned enable, unsigned disable) {
   const std::lock_guard lock(progress_mutex_);
   enabled_ = (enabled_ | enable) & ~disable;
-  const bool wanted = enabled_ != 0 || kept_;
+  const bool wanted = (enabled_ != 0 && !only_when_kept_) || kept_;
   if (wanted && progress_id_ == UCS_CALLBACKQ_ID_NULL) {
-    const auto call = [](void* interface) {
-      return guarded([&] { return static_cast<Interface*>(interface)->progress(); });
-    };
-    progress_id_ = ucs_callbackq_add_safe(&worker->progress_q, call, this);
+    progress_id_ = ucs_callbackq_add_safe(&worker->progress_q, run_progress, this);
   } else if (!wanted && progress_id_ != UCS_CALLBACKQ_ID_NULL) {
     ucs_callbackq_remove_safe(&worker->progress_q, std::exchange(progress_id_, UCS_CALLBACKQ_ID_NULL));
   }

@@ -9,6 +9,8 @@
 
 #include "base/result.h"
 #include "base/ucx/abi.h"
+#include "base/ucx/deferred_calls.h"
+#include "base/ucx/worker_lock.h"
 
 namespace skua::ucx {
 
@@ -64,7 +66,8 @@ class Endpoint : public uct_ep_t {
   virtual void destroy() { delete this; }
 };
 
-// A UCT interface whose endpoints connect to an interface. UCX calls it from one thread at a time.
+// A UCT interface whose endpoints connect to an interface. Its data path, progress, flush, fence and arm
+// run under its lock.
 class Interface : public abi::Interface {
  public:
   // `data_path` comes from endpoint_operations<>().
@@ -72,6 +75,12 @@ class Interface : public abi::Interface {
   Interface(const Interface&) = delete;
   Interface& operator=(const Interface&) = delete;
   virtual ~Interface();
+
+  // Once it is whole, and when UCX is done with it.
+  virtual void activate() {}
+  virtual void destroy() { delete this; }
+
+  WorkerLock& lock() const { return *lock_; }
 
   // `attributes` holds the defaults.
   virtual void describe(uct_iface_attr_t& attributes) const = 0;
@@ -86,12 +95,23 @@ class Interface : public abi::Interface {
 
   virtual unsigned progress() = 0;
   virtual ucs_status_t flush(unsigned flags) = 0;
+
+  // Before progress(), if the lock was marked.
+  virtual unsigned resume() { return 0; }
+
+  // Before a flush() that does not come from a callback. True if it has left work for resume().
+  virtual bool prepare_flush() { return false; }
   virtual ucs_status_t fence() { return UCS_OK; }
   virtual int event_fd() const { return -1; }
   virtual ucs_status_t arm(unsigned /*events*/) { return UCS_ERR_UNSUPPORTED; }
 
   // Hands an active message, which the handler may not keep, to the user. `id` is below UCT_AM_ID_MAX.
-  void deliver(std::uint8_t id, void* data, std::size_t length) { am[id].cb(am[id].arg, data, length, 0); }
+  void deliver(std::uint8_t id, void* data, std::size_t length) {
+    if (deferred_ != nullptr) [[unlikely]]
+      return deferred_->add_message(id, data, length);
+    am[id].cb(am[id].arg, data, length, 0);
+  }
+  void defer_messages_to(DeferredCalls* calls) { deferred_ = calls; }
 
   // Tells the user that `endpoint` has failed. Returns whether the user deals with that.
   bool report_failure(Endpoint& endpoint, ucs_status_t status);
@@ -103,24 +123,27 @@ class Interface : public abi::Interface {
   // Has the worker call progress() even so.
   void keep_progressing(bool keep);
 
+  // Has it not call progress() until then, whatever the user asks.
+  void progress_only_when_kept() { only_when_kept_ = true; }
+
+  bool is_deferring() const { return deferred_ != nullptr; }
+  void share_lock(WorkerLock& lock) { lock_ = &lock; }
+
  private:
   void set_progress(unsigned enable, unsigned disable);
 
+  WorkerLock* lock_ = &own_lock_;
+  DeferredCalls* deferred_ = nullptr;
+  WorkerLock own_lock_;
   uct_error_handler_t on_failure_ = nullptr;
   void* on_failure_argument_ = nullptr;
   std::mutex progress_mutex_;  // UCP also enables progress from its asynchronous thread
   std::atomic<unsigned> enabled_ = 0;
   bool kept_ = false;
+  bool only_when_kept_ = false;
   int progress_id_ = UCS_CALLBACKQ_ID_NULL;
 };
 
 inline Endpoint::Endpoint(Interface& interface) : uct_ep_t{&interface} {}
-
-// Counts one operation of `completion`, which may be null, as finished.
-inline void complete(uct_completion_t* completion, ucs_status_t status) {
-  if (completion == nullptr) return;
-  uct_completion_update_status(completion, status);
-  if (--completion->count == 0) completion->func(completion);
-}
 
 }  // namespace skua::ucx

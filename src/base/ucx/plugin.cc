@@ -70,6 +70,7 @@ ucs_status_t open_interface(abi::Domain* domain, uct_worker_h worker, const uct_
   return guarded([&] {
     auto interface = static_cast<Domain*>(domain)->open_interface({domain, worker, *parameters, settings});
     if (!interface) return log::report(interface.error());
+    (*interface)->activate();
     *opened = interface->release();
     return UCS_OK;
   });

@@ -1,7 +1,10 @@
 #include "md/registry/binding.h"
 
+#include <sys/mman.h>
+#include <uct/api/uct.h>
+#include <unistd.h>
+
 #include <algorithm>
-#include <thread>
 
 #include "md/gpu/vendors.h"
 
@@ -12,10 +15,28 @@ const void* pointer(std::uintptr_t address) { return reinterpret_cast<const void
 
 }  // namespace
 
+Result<> check_access(Range registered, std::uint64_t rights, Range wanted, std::uint64_t right) {
+  if (!registered.holds(wanted)) {
+    return fail(UCS_ERR_INVALID_ADDR, "{} bytes at {:#x} reach outside the key's registration",
+                wanted.length(), wanted.begin);
+  }
+  if ((rights & right) != 0) return {};
+  return fail(UCS_ERR_REJECTED, "the buffer is not registered for remote {}",
+              right == UCT_MD_MEM_ACCESS_REMOTE_PUT   ? "writes"
+              : right == UCT_MD_MEM_ACCESS_REMOTE_GET ? "reads"
+                                                      : "atomics");
+}
+
+Error no_such_key() { return fail(UCS_ERR_INVALID_ADDR, "the key names no live registration"); }
+
 Binding::Binding(Range wanted, Range limits, std::uint64_t rights) : range(wanted) {
   access.rights = rights;
+  leases_.open(1);
   auto allocation = classify(pointer(wanted.begin));
-  if (!allocation) return;
+  if (!allocation) {
+    unmaps_.emplace();
+    return;
+  }
 
   access.allocation = *allocation;
   range.begin = std::max(limits.begin, allocation->base);
@@ -47,9 +68,17 @@ bool Binding::is_dead() const {
   return is_gpu() && std::ranges::none_of(pieces_, [&](const Piece& piece) { return is_current(piece); });
 }
 
-void Binding::revoke() {
-  revoked_ = true;
-  while (host_copies_ != 0) std::this_thread::yield();
+bool Binding::is_mapped(Range part) {
+  if (!unmaps_) return true;
+  missed_unmaps_ |= !unmaps_->for_each_new([&](std::uintptr_t begin, std::uintptr_t end) {
+    const Range hole{begin, end};
+    const auto covers = [&](Range known) { return known.holds(hole); };
+    if (range.overlaps(hole) && std::ranges::none_of(holes_, covers)) holes_.push_back(hole);
+  });
+  if (std::ranges::any_of(holes_, [&](Range hole) { return part.overlaps(hole); })) return false;
+  if (!missed_unmaps_) return true;
+  const std::uintptr_t first_page = part.begin - part.begin % getpagesize();
+  return msync(reinterpret_cast<void*>(first_page), part.end - first_page, MS_ASYNC) == 0;
 }
 
 }  // namespace skua::md

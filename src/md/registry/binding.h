@@ -1,13 +1,14 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <vector>
 
+#include "base/ucx/unmap_events.h"
 #include "md/gpu/runtime.h"
+#include "md/registry/lease.h"
 #include "md/registry/nic.h"
 
 namespace skua::md {
@@ -20,8 +21,13 @@ struct Range {
   bool holds(Range other) const {
     return begin <= other.begin && other.begin <= other.end && other.end <= end;
   }
+  bool overlaps(Range other) const { return begin < other.end && other.begin < end; }
   auto operator<=>(const Range&) const = default;
 };
+
+// What is wrong with a peer's use of `wanted`, under a key for `registered`.
+Result<> check_access(Range registered, std::uint64_t rights, Range wanted, std::uint64_t right);
+Error no_such_key();
 
 // How this side reaches a buffer.
 struct Access {
@@ -45,26 +51,22 @@ class Binding {
   bool is_dead() const;
   bool is_gpu() const { return access.allocation.runtime != nullptr; }
 
-  // Peers' requests stop here. Waits for the host copies that other threads are making for them.
-  void revoke();
-  bool revoked() const { return revoked_.load(); }
+  // Whether host memory is still the mapping that was registered. UCP deregisters only some time after
+  // the application has unmapped it.
+  bool is_mapped(Range part);
 
-  // Runs `copy`, unless the binding is revoked.
-  template <class Copy>
-  bool while_live(Copy copy) {
-    ++host_copies_;
-    const bool live = !revoked();
-    if (live) copy();
-    --host_copies_;
-    return live;
-  }
+  // A peer's request holds a lease while it copies. revoke() waits for those, and no more are given.
+  bool acquire() { return leases_.acquire(1); }
+  void release() { leases_.release(1); }
+  void revoke() { leases_.end(); }
 
   Range range;
   Access access;
   std::unique_ptr<NicMemory> nic_memory;
-  std::uint64_t token = 0;       // names it in peers' requests, where it is not direct
+  std::uint64_t token = 0;       // names it in peers' requests
   std::vector<Reason> reasons;   // why it is not direct; emptied once they are logged
   std::optional<Error> refusal;  // no allowed route works
+  bool superseded = false;       // part of its memory is another allocation now, which peers have mapped
   bool lacked_room = false;      // a smaller range might be direct
 
  private:
@@ -76,8 +78,10 @@ class Binding {
   bool is_current(const Piece& piece) const;
 
   std::vector<Piece> pieces_;
-  std::atomic<bool> revoked_ = false;
-  std::atomic<int> host_copies_ = 0;
+  Leases leases_{};
+  std::optional<ucx::HostUnmaps> unmaps_;
+  std::vector<Range> holes_;  // of host memory
+  bool missed_unmaps_ = false;
 };
 
 }  // namespace skua::md

@@ -4,10 +4,13 @@
 #include <list>
 #include <memory>
 #include <unordered_map>
+#include <vector>
 
 #include "md/registry/binding.h"
 
 namespace skua::md {
+
+using Bindings = std::vector<std::shared_ptr<Binding>>;
 
 struct CacheLimits {
   std::size_t entries = 1024;
@@ -16,18 +19,19 @@ struct CacheLimits {
 };
 
 // GPU registrations that nobody holds, kept because making one takes a thousand times as long as
-// finding it. The one that has been idle longest goes first.
+// finding it. The one that has been idle longest goes first. What is dropped goes to `dropped`, for the
+// caller to deregister outside its lock.
 class IdleCache {
  public:
   explicit IdleCache(CacheLimits limits) : limits_(limits) {}
 
-  void put(std::shared_ptr<Binding> binding);
+  void put(std::shared_ptr<Binding> binding, Bindings& dropped);
 
   // Only the very same range and rights will do: a peer must reach no more than was registered for it.
-  std::shared_ptr<Binding> take(Range range, std::uint64_t rights);
+  std::shared_ptr<Binding> take(Range range, std::uint64_t rights, Bindings& dropped);
 
-  void drop_stale();
-  void clear();
+  void drop_stale(Bindings& dropped);
+  void clear(Bindings& dropped);
   bool empty() const { return by_age_.empty(); }
 
  private:

@@ -7,8 +7,8 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "base/random.h"
 #include "base/ucx/boundary.h"
+#include "base/ucx/unmap_events.h"
 #include "md/gpu/vendors.h"
 #include "md/registry/route_choice.h"
 
@@ -17,6 +17,10 @@ namespace {
 
 constexpr std::size_t kMaxStaleBindings = 8;  // of one registration
 constexpr unsigned kMaxNarrowTries = 8;
+constexpr long kExportSweepNanoseconds = 250'000'000;
+
+// A peer that holds a lease for longer has stopped or died. If it goes on, its operation fails.
+constexpr std::chrono::milliseconds kPatienceWithPeers{250};
 
 struct Registries {
   std::mutex mutex;
@@ -35,16 +39,43 @@ Error outside(Range wanted, const char* what) {
 
 }  // namespace
 
+// Holds the mutex. The bindings that were dropped under it are revoked after it, since that waits for
+// copies and calls drivers.
+class Registry::Lock : public std::unique_lock<std::mutex> {
+ public:
+  explicit Lock(Registry& registry) : unique_lock(registry.mutex_), registry_(registry) {}
+  Lock(const Lock&) = delete;
+  Lock& operator=(const Lock&) = delete;
+  ~Lock() { release_all(); }
+
+  void release_all() {
+    if (owns_lock()) unlock();
+    for (const auto& binding : std::exchange(dropped, {})) registry_.revoke(*binding);
+  }
+
+  Bindings dropped;
+
+ private:
+  Registry& registry_;
+};
+
 Registry::Registry(Settings settings, Nic* nic, CacheLimits limits)
     : settings_(std::move(settings)), nic_(nic), sweep_seconds_(limits.sweep_seconds), cache_(limits) {
+  static std::once_flag once;
+  std::call_once(once, ucx::watch_gpu_frees, drop_exports);
   const std::lock_guard lock(registries().mutex);
   registries().all.push_back(this);
 }
 
 Registry::~Registry() {
-  if (timer_) ucs_async_remove_handler(timer_.get(), 1);
+  // A child shares its parent's set of descriptors that UCX waits on, and its directory.
+  if (!process_.inherited()) {
+    if (timer_) ucs_async_remove_handler(timer_.get(), 1);
+    while (!live_.empty()) remove(live_.back().get(), true);
+  }
   const std::lock_guard lock(registries().mutex);
   std::erase(registries().all, this);
+  if (exports_ && !process_.inherited()) exports_->drop_regions({0, UINTPTR_MAX}, false);
 }
 
 Result<Registration*> Registry::add(void* address, std::size_t length, std::uint64_t rights) {
@@ -56,11 +87,12 @@ Result<Registration*> Registry::add(void* address, std::size_t length, std::uint
   const Range range = registration->range_ = {begin, begin + length};
   registration->rights_ = rights & UCT_MD_MEM_ACCESS_ALL;
 
-  const std::lock_guard lock(mutex_);
-  if (auto cached = cache_.take(range, registration->rights_)) {
+  Lock lock(*this);
+  if (auto cached = cache_.take(range, registration->rights_, lock.dropped)) {
     counters_.add(Counter::cache_hits);
+    publish(cached);
     registration->bindings_.push_back(std::move(cached));
-  } else if (const Binding& binding = bind(*registration, range, range);
+  } else if (const Binding& binding = bind(lock, *registration, range, range);
              !binding.is_gpu() && !binding.refusal && binding.reasons.empty()) {
     registration->fixed_access_ = &binding.access;
   }
@@ -69,13 +101,14 @@ Result<Registration*> Registry::add(void* address, std::size_t length, std::uint
 }
 
 void Registry::remove(Registration* registration, bool invalidate) {
-  const std::lock_guard lock(mutex_);
+  Lock lock(*this);
   for (auto& binding : registration->bindings_) {
+    unpublish(binding);
     if (!invalidate && binding->is_gpu() && binding->access.direct &&
         binding->range == registration->range_) {
-      cache_.put(std::move(binding));
+      cache_.put(std::move(binding), lock.dropped);
     } else {
-      unbind(*binding);
+      lock.dropped.push_back(std::move(binding));
     }
   }
   live_.back()->index_ = registration->index_;
@@ -89,9 +122,9 @@ Result<Access> Registry::access(Registration& registration, std::uintptr_t addre
     return *registration.fixed_access_;
   }
 
-  const std::lock_guard lock(mutex_);
+  Lock lock(*this);
   if (!stretch(registration, wanted)) return outside(wanted, "their registration");
-  Binding& binding = current_binding(registration, wanted);
+  Binding& binding = current_binding(lock, registration, wanted);
   if (!binding.range.holds(wanted)) return outside(wanted, "their GPU allocation");
   if (binding.refusal) return *binding.refusal;
   announce_downgrade(binding);
@@ -99,15 +132,16 @@ Result<Access> Registry::access(Registration& registration, std::uintptr_t addre
 }
 
 Result<RemoteKey> Registry::key(Registration& registration, void* address, std::size_t length) {
-  std::unique_lock lock(mutex_, std::defer_lock);
-  if (registration.fixed_access_ == nullptr) lock.lock();
+  std::optional<Lock> lock;
+  if (registration.fixed_access_ == nullptr) lock.emplace(*this);
   Range wanted = registration.range_;
   if (const auto begin = reinterpret_cast<std::uintptr_t>(address);
       begin >= wanted.begin && begin < wanted.end) {
     stretch(registration, {begin, begin + length});
     wanted = {begin, begin + std::clamp<std::size_t>(length, 1, registration.range_.end - begin)};
   }
-  const Binding& binding = lock ? current_binding(registration, wanted) : *registration.bindings_.front();
+  const Binding& binding =
+      lock ? current_binding(*lock, registration, wanted) : *registration.bindings_.front();
   const Access& access = binding.access;
   return RemoteKey(access.route, access.direct, access.needs_flush,
                    access.direct ? access.remote_key : binding.token);
@@ -118,40 +152,106 @@ Result<std::shared_ptr<Binding>> Registry::admit(std::uint64_t token, std::uintp
   const Range wanted{address, address + length};
   const std::lock_guard lock(mutex_);
   const auto found = by_token_.find(token);
-  if (found == by_token_.end()) return fail(UCS_ERR_INVALID_ADDR, "the key names no live registration");
+  if (found == by_token_.end()) return no_such_key();
   Binding& binding = *found->second;
-  if (!binding.range.holds(wanted)) return outside(wanted, "the key's registration");
-  if ((binding.access.rights & right) == 0) {
-    return fail(UCS_ERR_REJECTED, "the buffer is not registered for remote {}",
-                right == UCT_MD_MEM_ACCESS_REMOTE_PUT ? "writes" : "reads");
-  }
+  SKUA_TRY(check_access(binding.range, binding.access.rights, wanted, right));
   if (!binding.is_current(wanted)) return fail(UCS_ERR_INVALID_ADDR, "the key's GPU memory has been freed");
+  if (!binding.is_mapped(wanted)) return fail(UCS_ERR_INVALID_ADDR, "the key's memory has been unmapped");
+  if (right == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) return found->second;
   if (binding.refusal) return *binding.refusal;
   announce_downgrade(binding);
   return found->second;
 }
 
-void Registry::sweep() {
+Result<Export> Registry::export_at(std::uint64_t token, std::uintptr_t address) {
+  const auto allocation = allocation_for_peer(token, address);
+  SKUA_TRY(allocation);
+  auto handle = allocation->shareable ? allocation->runtime->export_memory(*allocation)
+                                      : fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
   const std::lock_guard lock(mutex_);
-  cache_.drop_stale();
-  for (const auto& registration : live_) unbind_dead(*registration);
+  if (!by_token_.contains(token)) return no_such_key();
+  if (!handle) {
+    exports_->directory()->key(token).shareable = false;
+    return handle.error();
+  }
+  const auto region = exports_->add_region(*allocation);
+  SKUA_TRY(region);
+  start_sweeping();
+  return Export{{allocation->base, allocation->base + allocation->length}, *region, std::move(*handle)};
+}
+
+Result<Allocation> Registry::allocation_behind(std::uint64_t token, std::uintptr_t address) {
+  const std::lock_guard all_lock(registries().mutex);
+  for (Registry* registry : registries().all) {
+    std::unique_lock lock(registry->mutex_);
+    if (!registry->exports_ || !registry->by_token_.contains(token)) continue;
+    lock.unlock();
+    return registry->allocation_for_peer(token, address);
+  }
+  return no_such_key();
+}
+
+Result<Allocation> Registry::allocation_for_peer(std::uint64_t token, std::uintptr_t address) {
+  SKUA_TRY(admit(token, address, 1, UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET));
+  const auto allocation = classify(reinterpret_cast<const void*>(address));
+  const std::lock_guard lock(mutex_);
+  if (!allocation || !exports_) return fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
+  if (exports_->has_region(*allocation)) return *allocation;
+  // Keys to what lay here before must not lead to the new mapping.
+  const Range range{allocation->base, allocation->base + allocation->length};
+  for (const auto& [other, older] : by_token_) {
+    if (!older->range.overlaps(range) || older->is_current(range)) continue;
+    older->superseded = true;
+    exports_->directory()->key(other).leases.close();
+  }
+  return *allocation;
+}
+
+Result<std::shared_ptr<Directory>> Registry::directory() {
+  const std::lock_guard lock(mutex_);
+  SKUA_TRY(open_exports());
+  return exports_->directory();
+}
+
+Result<> Registry::open_exports() {
+  if (exports_) return {};
+  auto directory = Directory::create(settings_);
+  SKUA_TRY(directory);
+  exports_.emplace(std::move(*directory));
+  return {};
+}
+
+void Registry::drop_exports(std::uintptr_t begin, std::uintptr_t end) {
+  ucx::guarded([&] {
+    const std::lock_guard all_lock(registries().mutex);
+    for (Registry* registry : registries().all) {
+      if (registry->nic_ != nullptr || registry->process_.inherited()) continue;
+      const std::lock_guard lock(registry->mutex_);
+      if (registry->exports_) registry->exports_->drop_regions({begin, end}, false);
+    }
+  });
+}
+
+void Registry::sweep() {
+  Lock lock(*this);
+  if (exports_) return exports_->drop_regions({0, UINTPTR_MAX}, true);
+  cache_.drop_stale(lock.dropped);
+  for (const auto& registration : live_) unbind_dead(lock, *registration);
 }
 
 void Registry::drop_all_cached() {
   const std::lock_guard all_lock(registries().mutex);
   for (Registry* registry : registries().all) {
     registry->sweep();
-    const std::lock_guard lock(registry->mutex_);
-    registry->cache_.clear();
+    Lock lock(*registry);
+    registry->cache_.clear(lock.dropped);
   }
 }
 
 void Registry::for_each_nic(const std::function<void(Nic&, const Settings&)>& visit) {
   const std::lock_guard all_lock(registries().mutex);
   for (Registry* registry : registries().all) {
-    if (registry->nic_ == nullptr) continue;
-    const std::lock_guard lock(registry->mutex_);
-    visit(*registry->nic_, registry->settings_);
+    if (registry->nic_ != nullptr) visit(*registry->nic_, registry->settings_);
   }
 }
 
@@ -169,7 +269,7 @@ bool Registry::stretch(Registration& registration, Range wanted) {
 }
 
 // The binding may stop short of `wanted`, where the allocation does.
-Binding& Registry::current_binding(Registration& registration, Range wanted) {
+Binding& Registry::current_binding(Lock& lock, Registration& registration, Range wanted) {
   auto& bindings = registration.bindings_;
   const auto serves = [&](const std::shared_ptr<Binding>& binding) {
     const Allocation& allocation = binding->access.allocation;
@@ -177,55 +277,76 @@ Binding& Registry::current_binding(Registration& registration, Range wanted) {
                                       binding->range.end == allocation.base + allocation.length;
     const Range part{wanted.begin,
                      ends_with_allocation ? std::min(wanted.end, binding->range.end) : wanted.end};
-    return part.begin < part.end && binding->range.holds(part) && binding->is_current(part);
+    return part.begin < part.end && binding->range.holds(part) && !binding->superseded &&
+           binding->is_current(part);
   };
   const auto found = std::find_if(bindings.rbegin(), bindings.rend(), serves);
   if (found == bindings.rend()) {
-    unbind_dead(registration);
-    return bind(registration, wanted, registration.range_);
+    unbind_dead(lock, registration);
+    return bind(lock, registration, wanted, registration.range_);
   }
   // UCP registers whole allocations, and a small BAR may still hold the part that is used.
   Binding& binding = **found;
   if (!binding.access.direct && binding.lacked_room && wanted.length() <= binding.range.length() / 2 &&
       registration.narrow_tries_ < kMaxNarrowTries) {
     ++registration.narrow_tries_;
-    return bind(registration, wanted, wanted);
+    return bind(lock, registration, wanted, wanted);
   }
   return binding;
 }
 
-Binding& Registry::bind(Registration& registration, Range wanted, Range limits) {
+// Registering takes milliseconds, in which other threads go on with the registry.
+Binding& Registry::bind(Lock& lock, Registration& registration, Range wanted, Range limits) {
+  lock.release_all();
   const auto binding = std::make_shared<Binding>(wanted, limits, registration.rights_);
   choose_route(*binding, settings_, nic_, [&] {
-    const bool had_any = !cache_.empty();
-    cache_.clear();
-    return had_any;
+    Lock inner(*this);
+    cache_.clear(inner.dropped);
+    return !inner.dropped.empty();
   });
+  lock.lock();
   registration.bindings_.push_back(binding);
-  if (!binding->access.direct) {
-    do {
-      binding->token = random_bits() & RemoteKey::kTokenMask;
-    } while (!by_token_.emplace(binding->token, binding).second);
-  } else if (binding->is_gpu()) {
-    start_sweeping();
-  }
+  publish(binding);
+  if (binding->access.direct && binding->is_gpu()) start_sweeping();
   counters_.add(Counter::registrations);
   return *binding;
 }
 
-void Registry::unbind(Binding& binding) {
+void Registry::publish(const std::shared_ptr<Binding>& binding) {
+  const Access& access = binding->access;
+  if (access.direct) {
+    binding->token = RemoteKey(access.route, true, false, access.remote_key).name();
+  } else {
+    const bool is_shared = nic_ == nullptr && !process_.inherited() && open_exports();
+    binding->token = is_shared ? exports_->add_key(*binding) : Directory::make_token(0);
+  }
+  by_token_[binding->token] = binding;
+}
+
+void Registry::unpublish(const std::shared_ptr<Binding>& binding) {
+  // A NIC may give two registrations one key.
+  const auto entry = by_token_.find(binding->token);
+  if (entry != by_token_.end() && entry->second == binding) by_token_.erase(entry);
+}
+
+void Registry::revoke(Binding& binding) {
+  if (process_.inherited()) return;
   binding.revoke();
-  if (!binding.access.direct) by_token_.erase(binding.token);
+  if (nic_ != nullptr || Directory::slot_of(binding.token) == 0) return;
+  exports_->directory()->key(binding.token).leases.end(kPatienceWithPeers);
+  const std::lock_guard lock(mutex_);
+  exports_->free_slot_of(binding.token);
 }
 
 // A VMM binding that has lost only some chunks may still carry transfers, so a few of those stay.
-void Registry::unbind_dead(Registration& registration) {
+void Registry::unbind_dead(Lock& lock, Registration& registration) {
   auto& bindings = registration.bindings_;
   std::size_t stale = 0;
   for (std::size_t i = bindings.size(); i-- > 0;) {
     Binding& binding = *bindings[i];
     if (binding.is_current(binding.range) || (!binding.is_dead() && ++stale <= kMaxStaleBindings)) continue;
-    unbind(binding);
+    unpublish(bindings[i]);
+    lock.dropped.push_back(std::move(bindings[i]));
     bindings.erase(bindings.begin() + static_cast<std::ptrdiff_t>(i));
   }
 }
@@ -241,15 +362,17 @@ void Registry::announce_downgrade(Binding& binding) {
   }
 }
 
-// A registration keeps GPU memory alive after the application has freed it.
+// A registration or a peer's mapping keeps GPU memory alive after the application has freed it.
 void Registry::start_sweeping() {
-  if (timer_) return;
+  if (timer_ || sweep_seconds_ == 0) return;
   const auto tick = [](int fd, ucs_event_set_types_t /*events*/, void* registry) {
     std::uint64_t expirations = 0;
     if (read(fd, &expirations, sizeof expirations) < 0) return;
     ucx::guarded([&] { static_cast<Registry*>(registry)->sweep(); });
   };
-  const itimerspec period{{sweep_seconds_, 0}, {sweep_seconds_, 0}};
+  const timespec interval =
+      nic_ != nullptr ? timespec{sweep_seconds_, 0} : timespec{0, kExportSweepNanoseconds};
+  const itimerspec period{interval, interval};
   FileDescriptor timer(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
   if (timer && timerfd_settime(timer.get(), 0, &period, nullptr) == 0 &&
       ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD_SPINLOCK, timer.get(), UCS_EVENT_SET_EVREAD, tick,

@@ -5,13 +5,16 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
 #include "base/counters.h"
 #include "base/file_descriptor.h"
+#include "base/fork.h"
 #include "base/settings.h"
 #include "md/registry/binding.h"
+#include "md/registry/exports.h"
 #include "md/registry/idle_cache.h"
 #include "md/registry/remote_key.h"
 
@@ -30,15 +33,15 @@ class Registration {
   Range range_;
   std::uint64_t rights_ = 0;
   const Access* fixed_access_ = nullptr;
-  std::vector<std::shared_ptr<Binding>> bindings_;  // the oldest first
-  std::size_t index_ = 0;                           // in Registry::live_
+  Bindings bindings_;      // the oldest first
+  std::size_t index_ = 0;  // in Registry::live_
   unsigned narrow_tries_ = 0;
 };
 
 // The memory that is registered with one wire's domain. Any thread may call.
 class Registry {
  public:
-  // `nic` is null for a wire that stages everything, and otherwise outlives the registry.
+  // `nic` is null for a wire within one host, and otherwise outlives the registry.
   Registry(Settings settings, Nic* nic, CacheLimits limits = {});
   Registry(const Registry&) = delete;
   Registry& operator=(const Registry&) = delete;
@@ -46,6 +49,8 @@ class Registry {
 
   // A buffer without a route is registered all the same: it is the transfers that then fail.
   Result<Registration*> add(void* address, std::size_t length, std::uint64_t rights);
+
+  // Waits for the copies that peers are making. None starts afterwards.
   void remove(Registration* registration, bool invalidate);
 
   // For a transfer that this side starts.
@@ -57,6 +62,15 @@ class Registry {
   // For a peer's request: the live binding that `token` names, if it holds the range and grants `right`.
   Result<std::shared_ptr<Binding>> admit(std::uint64_t token, std::uintptr_t address, std::size_t length,
                                          std::uint64_t right);
+
+  // For a peer that wants to map the allocation at `address`.
+  Result<Export> export_at(std::uint64_t token, std::uintptr_t address);
+
+  // The same for a peer in this process, which needs no mapping.
+  static Result<Allocation> allocation_behind(std::uint64_t token, std::uintptr_t address);
+
+  // For the peers of a registry without a NIC.
+  Result<std::shared_ptr<Directory>> directory();
 
   // Releases what is held of memory that has been freed. A timer calls it too.
   void sweep();
@@ -70,11 +84,18 @@ class Registry {
   const Settings& settings() const { return settings_; }
 
  private:
+  class Lock;
+
   static bool stretch(Registration& registration, Range wanted);
-  Binding& current_binding(Registration& registration, Range wanted);
-  Binding& bind(Registration& registration, Range wanted, Range limits);
-  void unbind(Binding& binding);
-  void unbind_dead(Registration& registration);
+  static void drop_exports(std::uintptr_t begin, std::uintptr_t end);
+  Binding& current_binding(Lock& lock, Registration& registration, Range wanted);
+  Binding& bind(Lock& lock, Registration& registration, Range wanted, Range limits);
+  void publish(const std::shared_ptr<Binding>& binding);
+  void unpublish(const std::shared_ptr<Binding>& binding);
+  void unbind_dead(Lock& lock, Registration& registration);
+  void revoke(Binding& binding);
+  Result<Allocation> allocation_for_peer(std::uint64_t token, std::uintptr_t address);
+  Result<> open_exports();
   void announce_downgrade(Binding& binding);
   void start_sweeping();
 
@@ -86,7 +107,9 @@ class Registry {
   IdleCache cache_;
   std::vector<std::unique_ptr<Registration>> live_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Binding>> by_token_;
+  std::optional<Exports> exports_;  // never replaced
   FileDescriptor timer_;
+  ProcessMark process_;
 };
 
 }  // namespace skua::md

@@ -29,6 +29,9 @@ class RemoteKey {
   bool needs_flush() const { return (bits_ & kNeedsFlush) != 0; }
   std::uint64_t token() const { return bits_ & kTokenMask; }
 
+  // Names the buffer in a request to its owner.
+  std::uint64_t name() const { return bits_ & (kTokenMask | kDirect); }
+
   void pack(std::byte* packed) const;
   static Result<RemoteKey> unpack(const std::byte* packed);
 

@@ -88,7 +88,9 @@ void choose_route(Binding& binding, const Settings& settings, Nic* nic,
     drop_futile_advice(binding.reasons);
   }
   if (binding.is_gpu()) binding.access.route = Route::staged;
-  if (!settings.allows(Route::staged)) binding.refusal = refusal_of(binding, nic);
+  const bool may_be_mapped =
+      nic == nullptr && binding.is_gpu() && (settings.allows(Route::ipc) || settings.allows(Route::relay));
+  if (!settings.allows(Route::staged) && !may_be_mapped) binding.refusal = refusal_of(binding, nic);
 }
 
 }  // namespace skua::md

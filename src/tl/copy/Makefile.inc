@@ -1,5 +1,4 @@
 libskuacore_la_SOURCES += \
-	src/tl/copy/channel.cc src/tl/copy/channel.h \
 	src/tl/copy/endpoint.h \
 	src/tl/copy/interface.cc src/tl/copy/interface.h \
 	src/tl/copy/plugin.cc src/tl/copy/plugin.h

@@ -34,7 +34,6 @@ class Endpoint final : public ucx::Endpoint {
   }
 
   ucs_status_t pending_add(uct_pending_req_t* /*request*/, unsigned /*flags*/) { return UCS_ERR_BUSY; }
-  void pending_purge(uct_pending_purge_callback_t /*callback*/, void* /*argument*/) {}
   ucs_status_t flush(unsigned /*flags*/, uct_completion_t* completion) {
     return owner().flush_then(completion);
   }

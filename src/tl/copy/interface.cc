@@ -31,7 +31,7 @@ constexpr double kThroughGpuFragmentBandwidth = 1e6;
 constexpr double kModestLatency = 20e-6;
 constexpr double kModestBandwidth = 4e9;
 
-constexpr std::size_t kMaxIdleChannels = 32;
+constexpr std::size_t kWorthItsOwnBatch = std::size_t{64} << 10;
 constexpr std::size_t kRelayBytes = std::size_t{1} << 20;
 
 // Peers see this address too, and must not take it for their own.
@@ -72,7 +72,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_sto
       id_(unique_id(this)),
       outranks_stock_(outranks_stock),
       never_ready_(std::move(never_ready)) {
-  // Progress starts with the first channel, so that a job on host memory pays nothing for it.
+  // Progress starts with the first queued copy, so that a job on host memory pays nothing for it.
   ops.iface_progress_enable = [](uct_iface_h, unsigned) {};
 }
 
@@ -96,12 +96,11 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
 }
 
 void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const {
-  using ucx::abi::Operation;
+  using Kind = ucx::abi::Operation;
   const auto on_gpu = [](ucs_memory_type_t type) {
     return type != UCS_MEMORY_TYPE_HOST && type != UCS_MEMORY_TYPE_UNKNOWN;
   };
-  const bool blocking =
-      question.operation == Operation::put_short || question.operation == Operation::get_short;
+  const bool blocking = question.operation == Kind::put_short || question.operation == Kind::get_short;
   costs = blocking ? kBlockingCosts : kQueuedCosts;
   if (question.local_type == UCS_MEMORY_TYPE_HOST && question.remote_type == UCS_MEMORY_TYPE_HOST)
     costs = kHostCosts;
@@ -133,11 +132,8 @@ ucs_status_t Interface::copy_now(const Transfer& transfer, const Ends& ends) {
   const auto& [destination, source] = ends;
   Result<> copied;
   if (destination && source) {
-    if (Channel* channel = channel_for(ends)) {
-      channel->add({nullptr, number(transfer.source), number(transfer.destination), transfer.length},
-                   nullptr);
-      return channel->drain();
-    }
+    const md::Copy copy{nullptr, number(transfer.source), number(transfer.destination), transfer.length};
+    if (const Operation* operation = queue(ends, copy, nullptr)) return drain(), operation->status;
     copied = relay_through_host(transfer, *destination, *source);
   } else if (destination) {
     copied = destination->runtime->copy(*destination, md::Direction::to_device, transfer.source,
@@ -164,62 +160,73 @@ ucs_status_t Interface::start_copy(const Transfer& transfer, uct_completion_t* c
   } else if (gpu && transfer.registration != nullptr) {
     other_on_gpu = transfer.registration->gpu_address(*gpu, other, transfer.length);
   }
-  Channel* channel = other_on_gpu ? channel_for(ends) : nullptr;
-  if (channel == nullptr) return copy_now(transfer, ends);
-  channel->add({other, *other_on_gpu, number(device), transfer.length}, completion);
-  return UCS_INPROGRESS;
+  const bool queued = other_on_gpu && queue(ends, {other, *other_on_gpu, number(device), transfer.length},
+                                            completion) != nullptr;
+  return queued ? UCS_INPROGRESS : copy_now(transfer, ends);
 }
 
-Channel* Interface::channel_for(const Ends& ends) {
+// Null where the driver has no queue between two GPUs.
+Interface::Operation* Interface::queue(const Ends& ends, const md::Copy& copy, uct_completion_t* completion) {
   const auto& [destination, source] = ends;
-  const md::Allocation& gpu = destination ? *destination : *source;
-  if (source && source->runtime != gpu.runtime) return nullptr;
-  const Channel::Key key{gpu.runtime, gpu.context, source ? source->context : 0, bool(source),
-                         bool(destination)};
-  for (const auto& channel : channels_) {
-    if (channel->key() == key && !channel->broken()) return channel.get();
-  }
-  auto queue = destination && source ? gpu.runtime->create_device_queue(*destination, *source)
-                                     : gpu.runtime->create_queue(gpu, destination ? md::Direction::to_device
-                                                                                  : md::Direction::to_host);
-  if (!queue) {
-    if (log::first_time(queue.error().message)) log::diag("{}; copies will block", queue.error().message);
+  const bool starts_now = !copies_.busy() || copy.length >= kWorthItsOwnBatch;
+  Operation& operation = operations_.take();
+  operation.allocation = destination ? *destination : source.value_or(md::Allocation{});
+  operation.user = &operation.allocation;
+  operation.copy = copy;
+  operation.completion = completion;
+  if (!destination || !source) {
+    copies_.add(operation, destination ? md::Direction::to_device : md::Direction::to_host, true);
+  } else if (!copies_.add_within_gpus(operation, *destination, *source)) {
+    operations_.give_back(operation);
     return nullptr;
   }
-  keep_progressing(true);
-  return channels_.emplace_back(std::make_unique<Channel>(key, std::move(*queue))).get();
+  if (started_ == 0) keep_progressing(true);
+  operation.number = started_++;
+  ++unfinished_;
+  if (starts_now) copies_.submit(false);
+  return &operation;
+}
+
+void Interface::drain() {
+  while (copies_.busy()) {
+    copies_.submit(false);
+    for (Queue<md::CopyJob> jobs = copies_.collect(); !jobs.empty();) finished_.push(jobs.pop());
+  }
 }
 
 unsigned Interface::progress() {
+  if (unfinished_ == 0) return 0;
+  for (Queue<md::CopyJob> jobs = copies_.collect(); !jobs.empty();) finished_.push(jobs.pop());
+  copies_.submit(false);
   unsigned completed = 0;
-  for (std::size_t index = 0; index < channels_.size();) {  // a completion may add one
-    Channel& channel = *channels_[index];
-    if (!channel.idle()) completed += channel.progress();
-    if (channel.idle() && (channel.broken() || channels_.size() > kMaxIdleChannels)) {
-      channels_.erase(channels_.begin() + static_cast<std::ptrdiff_t>(index));
-    } else {
-      ++index;
+  for (; !finished_.empty(); ++completed) {
+    auto& operation = static_cast<Operation&>(finished_.pop());
+    for (Flush& flush : flushes_) {
+      if (operation.number >= flush.before) continue;
+      --flush.left;
+      if (operation.status != UCS_OK) flush.status = operation.status;
+    }
+    --unfinished_;
+    operations_.give_back(operation);
+    ucx::complete(operation.completion, operation.status);
+    while (!flushes_.empty() && flushes_.front().left == 0) {
+      const Flush flush = flushes_.front();
+      flushes_.pop_front();
+      ucx::complete(flush.completion, flush.status);
     }
   }
   return completed;
 }
 
 ucs_status_t Interface::flush_then(uct_completion_t* completion) {
-  ucs_status_t status = UCS_OK;
-  for (const auto& channel : channels_) {
-    if (channel->idle()) continue;
-    if (completion != nullptr) {
-      channel->add_flush(completion);
-      if (status == UCS_INPROGRESS) ++completion->count;  // the caller has counted one
-    }
-    status = UCS_INPROGRESS;
-  }
-  return status;
+  if (unfinished_ == 0) return UCS_OK;
+  if (completion != nullptr) flushes_.push_back({completion, started_, unfinished_});
+  return UCS_INPROGRESS;
 }
 
 // A failure belongs to the copies that it ended, whose completions will report it.
 ucs_status_t Interface::fence() {
-  for (const auto& channel : channels_) channel->drain();
+  drain();
   return UCS_OK;
 }
 

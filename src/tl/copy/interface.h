@@ -1,13 +1,13 @@
 #pragma once
 
+#include <list>
 #include <memory>
 #include <optional>
-#include <vector>
 
 #include "base/file_descriptor.h"
 #include "base/ucx/interface.h"
+#include "md/gpu/copy_scheduler.h"
 #include "md/gpu/host_registration.h"
-#include "tl/copy/channel.h"
 
 namespace skua::tl::copy {
 
@@ -49,13 +49,33 @@ class Interface final : public ucx::Interface {
     std::optional<md::Allocation> source;
   };
 
+  struct Operation : md::CopyJob {
+    md::Allocation allocation;
+    uct_completion_t* completion = nullptr;
+    std::uint64_t number = 0;
+  };
+
+  // Waits for the operations that were started before it.
+  struct Flush {
+    uct_completion_t* completion;
+    std::uint64_t before;
+    std::size_t left;
+    ucs_status_t status = UCS_OK;
+  };
+
   ucs_status_t copy_now(const Transfer& transfer, const Ends& ends);
-  Channel* channel_for(const Ends& ends);
+  Operation* queue(const Ends& ends, const md::Copy& copy, uct_completion_t* completion);
+  void drain();
 
   std::uint64_t id_;
   bool outranks_stock_;
   FileDescriptor never_ready_;
-  std::vector<std::unique_ptr<Channel>> channels_;
+  Recycler<Operation> operations_;
+  md::CopyScheduler copies_;
+  Queue<md::CopyJob> finished_;
+  std::uint64_t started_ = 0;
+  std::size_t unfinished_ = 0;
+  std::list<Flush> flushes_;
 };
 
 }  // namespace skua::tl::copy

@@ -222,15 +222,6 @@ void Connection::land(const Operation& read) {
   post_signalled(request, 0, {.completion = read.completion, .local = last});
 }
 
-void Connection::atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, WireAddress remote,
-                        const Operation& then) {
-  note_remote_access();
-  ibv_sge result = then.buffer != nullptr ? then.local : queues_->sink(sizeof operand);
-  ibv_send_wr request = remote_access(opcode, &result, {});
-  request.wr.atomic = {remote.address, operand, swap, remote.key};
-  then.buffer != nullptr ? post_signalled(request, 0, then) : post_quietly(request, 0);
-}
-
 void Connection::probe(uct_completion_t* completion) {
   ibv_send_wr request = remote_access(IBV_WR_RDMA_WRITE, nullptr, {peer_.sink_address, peer_.sink_key});
   post_signalled(request, 0, {.completion = completion});
@@ -350,6 +341,6 @@ bool Connection::write(WireAddress local, WireAddress remote, std::size_t length
   return true;
 }
 
-void Connection::peer_complained(const Error& error) { interface_.fail_endpoints_to(peer_worker_, error); }
+void Connection::take_error_notice(const Error& error) { interface_.fail_endpoints_to(peer_worker_, error); }
 
 }  // namespace skua::rc

@@ -90,12 +90,10 @@ class Connection final : public transfer::Link {
   void send_inline(std::uint32_t what, ibv_sge piece);
   void send_registered(std::uint32_t what, std::span<ibv_sge> pieces, const Operation& then);
 
-  // These three need room for two. With `flush`, a read of the same memory follows the write.
+  // These need room for two. With `flush`, a read of the same memory follows the write.
   void write_inline(ibv_sge local, transfer::WireAddress remote, bool flush);
   void write_registered(transfer::WireAddress remote, bool flush, const Operation& then);
   void read_registered(transfer::WireAddress remote, const Operation& then);
-  void atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, transfer::WireAddress remote,
-              const Operation& then);
 
   // A write of no bytes, which the peer's NIC acknowledges.
   void probe(uct_completion_t* completion);
@@ -129,7 +127,7 @@ class Connection final : public transfer::Link {
             transfer::Fragment& ticket) override;
   bool write(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length, bool flush,
              transfer::Fragment& ticket) override;
-  void peer_complained(const Error& error) override;
+  void take_error_notice(const Error& error) override;
 
  private:
   enum class State : std::uint8_t { open, fence_due, connecting, ended };

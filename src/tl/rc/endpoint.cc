@@ -257,7 +257,7 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
     return refuse_length("put or get", length, interface().max_transfer());
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
   const auto access = access_to(*iov);
-  if (!access) return log::report(access.error());
+  if (!access) return access.error().status;
   if (!access->direct || !key.direct()) return stage(is_put, *iov, *access, remote, key.bits(), completion);
 
   if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;
@@ -270,52 +270,11 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   return UCS_INPROGRESS;
 }
 
-ucs_status_t Endpoint::atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote,
-                                     uct_rkey_t key) {
-  if (opcode != UCT_ATOMIC_OP_ADD) return UCS_ERR_UNSUPPORTED;
-  return atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0, remote, md::RemoteKey(key), nullptr, nullptr);
-}
-
-ucs_status_t Endpoint::atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
-                                      std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
-  if (opcode != UCT_ATOMIC_OP_ADD) return UCS_ERR_UNSUPPORTED;
-  return atomic(IBV_WR_ATOMIC_FETCH_AND_ADD, value, 0, remote, md::RemoteKey(key), result, completion);
-}
-
-ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote,
-                                      uct_rkey_t key, std::uint64_t* result, uct_completion_t* completion) {
-  return atomic(IBV_WR_ATOMIC_CMP_AND_SWP, compare, swap, remote, md::RemoteKey(key), result, completion);
-}
-
-ucs_status_t Endpoint::atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap,
-                              std::uint64_t remote, md::RemoteKey key, std::uint64_t* result,
-                              uct_completion_t* completion) {
-  if (!key.direct() || key.route() != Route::host || !interface().port().device().has_atomics()) {
-    return log::report(skua::fail(UCS_ERR_UNSUPPORTED,
-                                  "skua_rc has atomics only on host memory that a NIC with atomics reaches"));
-  }
-  if (remote % sizeof operand != 0) {
-    return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "an atomic's address {:#x} is not aligned", remote));
-  }
-  if (const ucs_status_t status = begin(); status != UCS_OK) return status;
-  if (!connection_.has_room(1)) return UCS_ERR_NO_RESOURCE;
-  Operation then;
-  if (result != nullptr) {
-    SendBuffer* buffer = connection_.take_buffer();
-    if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
-    then = {.completion = completion,
-            .buffer = buffer,
-            .unpack = copy_bytes,
-            .unpack_argument = result,
-            .local = buffer->piece(sizeof *result)};
-  }
-  connection_.atomic(opcode, operand, swap, address_of(remote, key), then);
-  return result != nullptr ? UCS_INPROGRESS : UCS_OK;
-}
+ucs_status_t Endpoint::admit_connected() { return begin(); }
 
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0 || interface().is_inherited()) return cancel();
-  if (const ucs_status_t status = flush_staged(); status != UCS_OK) return status;
+  if (const ucs_status_t status = flush_staged(completion); status != UCS_OK) return status;
   return connection_.flush(completion);
 }
 

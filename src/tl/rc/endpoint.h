@@ -35,12 +35,6 @@ class Endpoint final : public wire::Endpoint {
   ucs_status_t get_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote, uct_rkey_t key,
                          uct_completion_t* completion);
 
-  ucs_status_t atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote, uct_rkey_t key);
-  ucs_status_t atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
-                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
-  ucs_status_t atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote, uct_rkey_t key,
-                              std::uint64_t* result, uct_completion_t* completion);
-
   ucs_status_t flush(unsigned flags, uct_completion_t* completion);
   ucs_status_t fence(unsigned flags);
   ucs_status_t check(unsigned flags, uct_completion_t* completion);
@@ -48,6 +42,7 @@ class Endpoint final : public wire::Endpoint {
  private:
   void close(ucs_status_t status) override { connection_.close(status); }
 
+  ucs_status_t admit_connected() override;
   ucs_status_t begin();
   ucs_status_t begin_message(std::uint8_t id);
   [[gnu::noinline]] ucs_status_t am_short_slowly(std::uint8_t id, std::uint64_t header, const void* payload,
@@ -55,8 +50,6 @@ class Endpoint final : public wire::Endpoint {
   SendBuffer* buffer_for(int requests);
   ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
                         md::RemoteKey key, uct_completion_t* completion);
-  ucs_status_t atomic(ibv_wr_opcode opcode, std::uint64_t operand, std::uint64_t swap, std::uint64_t remote,
-                      md::RemoteKey key, std::uint64_t* result, uct_completion_t* completion);
   Interface& interface() const;
 
   Connection connection_;

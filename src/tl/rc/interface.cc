@@ -78,21 +78,25 @@ Result<> Interface::start() {
 }
 
 // A smaller pool is slower, and better than none.
-Result<transfer::Pool*> Interface::open_pool() {
+Result<transfer::WirePool> Interface::open_pool() {
   constexpr unsigned kAccess = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE;
   std::optional<Error> first_error;
   for (std::size_t size = registry().settings().stage_bytes; size >= kLeastPool; size /= 4) {
-    auto memory = PinnedMemory::make(port_.device().pd(), size, kAccess);
-    if (!memory) {
-      if (!first_error) first_error = memory.error();
+    const auto pool = first_error ? transfer::HostPool::create(size) : shared().host_pool();
+    SKUA_TRY(pool);
+    const std::span<std::byte> bytes = (*pool)->bytes();
+    const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
+    const Result<> registered = adopt(
+        pool_region_, ibv_reg_mr_iova2(port_.device().pd(), bytes.data(), bytes.size(), address, kAccess),
+        "ibv_reg_mr", bytes.size());
+    if (!registered) {
+      if (!first_error) first_error = registered.error();
       continue;
     }
     if (first_error && log::first_time("a smaller pool")) {
       log::warn("staging through only {} KiB: {}", size >> 10, first_error->message);
     }
-    const PinnedMemory& pinned = pool_memory_.emplace(std::move(*memory));
-    return &pool_.emplace(std::span(pinned.data(), pinned.size()),
-                          transfer::WireAddress{pinned.address(), pinned.remote_key()}, pinned.local_key());
+    return transfer::WirePool{*pool, {address, pool_region_->rkey}, pool_region_->lkey};
   }
   const Error error = first_error.value_or(Error{});
   return fail(error.status, "cannot register staging memory: {}", error.message);
@@ -107,12 +111,7 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
               UCT_IFACE_FLAG_ERRHANDLE_PEER_FAILURE | UCT_IFACE_FLAG_INTER_NODE;
   can.event_flags = UCT_IFACE_FLAG_EVENT_SEND_COMP | UCT_IFACE_FLAG_EVENT_RECV | UCT_IFACE_FLAG_EVENT_FD;
 
-  // Any device that has atomics makes UCP give up those of the processor.
-  if (port_.device().has_atomics() && !stands_back_) {
-    can.flags |= UCT_IFACE_FLAG_ATOMIC_DEVICE;
-    can.atomic64.op_flags = UCS_BIT(UCT_ATOMIC_OP_ADD);
-    can.atomic64.fop_flags = UCS_BIT(UCT_ATOMIC_OP_ADD) | UCS_BIT(UCT_ATOMIC_OP_CSWAP);
-  }
+  advertise_atomics(attributes);
 
   can.am.max_short = can.put.max_short = kMaxShort;
   can.am.max_bcopy = can.am.max_zcopy = can.put.max_bcopy = can.get.max_bcopy = kSegment;

@@ -60,7 +60,7 @@ class Interface final : public wire::Interface {
 
   Result<> start();
   Result<> use(Queues& queues);
-  Result<transfer::Pool*> open_pool();
+  Result<transfer::WirePool> open_pool();
   void enlist(Connection& connection, QueuePair pair);
   Connection* find(std::uint32_t qp);
   Connection* find_slowly(std::uint32_t qp);
@@ -91,8 +91,7 @@ class Interface final : public wire::Interface {
   const bool stands_back_;
   const wire::Offer offer_;
   const std::size_t max_transfer_;
-  std::optional<PinnedMemory> pool_memory_;
-  std::optional<transfer::Pool> pool_;
+  Owned<ibv_mr> pool_region_;
   std::unique_ptr<Switchboard> switchboard_;  // null if it could not start, and we stand back
   Recycler<Operation> operations_;
   std::unordered_map<std::uint32_t, Connection*> connections_;  // by queue pair, as is the next

@@ -91,12 +91,12 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   if (count == 0 || iov->length * iov->count == 0) return UCS_OK;
   if (const ucs_status_t status = ready_for(key); status != UCS_OK) return status;
   const auto access = access_to(*iov);
-  return access ? stage(is_put, *iov, *access, remote, key, completion) : log::report(access.error());
+  return access ? stage(is_put, *iov, *access, remote, key, completion) : access.error().status;
 }
 
-ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* /*completion*/) {
+ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0) return cancel();
-  const ucs_status_t status = flush_staged();
+  const ucs_status_t status = flush_staged(completion);
   return status == UCS_OK && link_ != nullptr && !connection().is_introduced() ? UCS_ERR_NO_RESOURCE : status;
 }
 
@@ -125,8 +125,10 @@ ucs_status_t Endpoint::ready_for(uct_rkey_t key) {
 ucs_status_t Endpoint::connect() {
   if (peer_has_left_) {
     fail(skua::fail(UCS_ERR_CONNECTION_RESET, "skua_shm: the peer has closed its worker"));
-  } else if (const auto connection = static_cast<Interface&>(wire()).dial(peer(), *this)) {
+  } else if (const auto connection = static_cast<Interface&>(wire()).connection_to(peer())) {
     link_ = *connection;
+    had_link_ = true;
+    (*connection)->join(*this);
   } else {
     fail(skua::fail(connection.error().status, "skua_shm cannot connect: {}", connection.error().message));
   }
@@ -134,13 +136,13 @@ ucs_status_t Endpoint::connect() {
 }
 
 void Endpoint::lose_peer(const Error& error, bool orderly) {
-  if (!orderly || connection().has_transfers()) return fail(error);
+  if (!orderly || origin().transfers != 0) return fail(error);
   peer_has_left_ = true;
   close(error.status);
 }
 
 void Endpoint::close(ucs_status_t status) {
-  if (link_ != nullptr) static_cast<Connection*>(std::exchange(link_, nullptr))->disown(status);
+  if (link_ != nullptr) static_cast<Connection*>(std::exchange(link_, nullptr))->leave(*this, status);
 }
 
 }  // namespace skua::shm

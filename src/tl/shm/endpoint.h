@@ -46,6 +46,7 @@ class Endpoint final : public wire::Endpoint {
     const ucs_status_t status = admit();
     return status != UCS_OK || link_ != nullptr ? status : connect();
   }
+  ucs_status_t admit_connected() override { return ready(); }
   ucs_status_t ready_for(uct_rkey_t key);
   ucs_status_t connect();
   void close(ucs_status_t status) override;

@@ -34,11 +34,11 @@ struct Notice {
   static constexpr std::size_t kSize = 16;
 
   enum class Kind : std::uint8_t {
-    hello = 1,  // from the connecting side, with its segment and the rings
-    welcome,    // the answer, with the other segment
+    hello = 1,  // from the connecting side, with its pool, directory, doorbell and the rings
+    welcome,    // the answer, with the first three of the other side
     refusal,    // the other answer
-    wake,
-    goodbye,  // the hang-up that follows is no crash
+    wake,       // may carry a descriptor that belongs to a record in the ring
+    goodbye,    // the hang-up that follows is no crash
   };
 
   Kind kind = Kind::wake;

@@ -19,7 +19,9 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr unsigned kPollsPerClockRead = 16;
+constexpr unsigned kAcceptsAtOnce = 64;
 constexpr std::chrono::microseconds kTendingInterval = 10ms;
+constexpr std::chrono::milliseconds kSweepInterval = 200ms;  // of mappings whose memory its owner has freed
 
 std::uint64_t coarse_ms() {
   timespec now{};
@@ -47,9 +49,8 @@ Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArgu
 }
 
 Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events events)
-    : wire::Interface(
-          arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
-          {.open = [this] { return Result<transfer::Pool*>(&segment_->pool()); }, .shared = true}),
+    : wire::Interface(arguments, ucx::endpoint_operations<Endpoint>(), std::move(events),
+                      {.open = [this] { return Result(transfer::WirePool{own_->pool}); }, .shared = true}),
       offer_(domain(), arguments.parameters),
       name_(wire::name_with_role(random_bits(), offer_.role())),
       spare_(any_descriptor()) {}
@@ -75,6 +76,7 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
   cap.put.max_iov = cap.get.max_iov = 1;
   cap.am.opt_zcopy_align = cap.put.opt_zcopy_align = cap.get.opt_zcopy_align = 1;
   cap.am.align_mtu = cap.put.align_mtu = cap.get.align_mtu = 1;
+  advertise_atomics(attributes);
   attributes.device_addr_len = Location::kSize;
   attributes.iface_addr_len = kAddressSize;
   advertise_costs(offer_, registry().settings(), attributes);  // last: it takes flags away
@@ -116,36 +118,62 @@ ucs_status_t Interface::flush(unsigned flags) {
   return introduced ? wire::Interface::flush(flags) : UCS_INPROGRESS;
 }
 
-Result<Connection*> Interface::dial(std::uint64_t peer, Endpoint& owner) {
-  SKUA_TRY(open_segment());
-  auto made = Connection::dial(*this, peer, owner);
+// One for all endpoints: UCP leaves an endpoint behind for each that a peer has made and closed.
+Result<Connection*> Interface::connection_to(std::uint64_t peer) {
+  if (const auto known = outgoing_.find(peer); known != outgoing_.end()) return known->second;
+  SKUA_TRY(open_shared());
+  auto made = Connection::dial(*this, peer);
   SKUA_TRY(made);
   Connection& connection = adopt(std::move(*made));
-  connection.tend(now_ms_);
-  if (connection.needs_tending()) tend_to(connection);
-  return &connection;
+  tend_to(connection);
+  return outgoing_[peer] = &connection;
 }
 
-Result<> Interface::open_segment() {
-  if (segment_ != nullptr) return {};
-  auto segment = Segment::create(registry().settings().stage_bytes);
-  SKUA_TRY(segment);
-  segment_ = std::move(*segment);
-  doorbell_ = &segment_->doorbell();
+void Interface::stop_offering(const Connection& connection) {
+  const auto known = outgoing_.find(connection.peer());
+  if (known != outgoing_.end() && known->second == &connection) outgoing_.erase(known);
+}
+
+Result<> Interface::open_shared() {
+  if (own_ != nullptr) return {};
+  auto pool = shared().host_pool();
+  SKUA_TRY(pool);
+  auto directory = registry().directory();
+  SKUA_TRY(directory);
+  auto doorbell = SharedMemory::create("skua-doorbell", Doorbell::kSharedBytes);
+  SKUA_TRY(doorbell);
+  own_ = std::make_shared<Peer>(Peer{{*pool, *directory, true}, std::move(*doorbell)});
+  doorbell_ = &own_->doorbell();
   // Nobody asks a worker that UCP believes to be armed before it sleeps.
   doorbell_->fall_asleep();
   keep_progressing(true);
   return {};
 }
 
-// One mapping for all connections to a peer, so that its pool is pinned once.
-Result<std::shared_ptr<Segment>> Interface::segment_of(std::uint64_t peer, const FileDescriptor& fd) {
-  if (peer == name_) return segment_;
-  std::erase_if(peer_segments_, [](const auto& entry) { return entry.second.expired(); });
-  if (auto known = peer_segments_[peer].lock()) return known;
-  auto segment = Segment::attach(fd);
-  if (segment) peer_segments_[peer] = *segment;
-  return segment;
+std::array<int, 3> Interface::shared_descriptors() const {
+  return {own_->pool->fd(), own_->directory->fd(), own_->doorbell_memory.fd()};
+}
+
+// One for both connections with a peer, so that its pool is pinned once and its buffers are mapped once.
+Result<std::shared_ptr<Peer>> Interface::shared_by(std::uint64_t peer,
+                                                   std::span<const FileDescriptor> descriptors) {
+  if (peer == name_) return own_;
+  std::erase_if(peers_, [](const auto& entry) { return entry.second.expired(); });
+  if (auto known = peers_[peer].lock()) return known;
+  auto pool = transfer::HostPool::attach(descriptors[0]);
+  SKUA_TRY(pool);
+  auto directory = md::Directory::attach(descriptors[1]);
+  SKUA_TRY(directory);
+  auto doorbell = SharedMemory::attach(descriptors[2], Doorbell::kSharedBytes, Doorbell::kSharedBytes);
+  SKUA_TRY(doorbell);
+  const std::shared_ptr<Peer> made(
+      new Peer{{*pool, *directory, (*directory)->is_of_this_process()}, std::move(*doorbell)},
+      [this](Peer* gone) {
+        engine().sweep_mappings(gone);
+        delete gone;
+      });
+  peers_[peer] = made;
+  return made;
 }
 
 Connection& Interface::adopt(std::unique_ptr<Connection> connection) {
@@ -159,6 +187,7 @@ Connection& Interface::adopt(std::unique_ptr<Connection> connection) {
 }
 
 void Interface::poll_ring_of(Connection& connection) {
+  if (connection.awaits_welcome()) read_sockets_next();
   connection.had_news = true;
   if (connection.polled) return;
   polled_.push_back(&connection);
@@ -172,18 +201,25 @@ void Interface::tend_to(Connection& connection) {
   if (!progress_enabled()) events().wake_within(kTendingInterval);
 }
 
+unsigned Interface::keep_time() {
+  polls_until_clock_ = kPollsPerClockRead;
+  const std::uint64_t now = coarse_ms();
+  const bool ticked = std::exchange(now_ms_, now) != now;
+  if (ticked) stop_polling_quiet_rings();
+  if (!std::exchange(sockets_due_, false) && !ticked) return 0;
+  const unsigned count = read_sockets();
+  tend_connections();
+  if (has_mappings() && std::chrono::milliseconds(now - swept_at_ms_) >= kSweepInterval / 2) {
+    swept_at_ms_ = now;
+    engine().sweep_mappings();
+  }
+  return count;
+}
+
 unsigned Interface::poll() {
   unsigned count = 0;
-  if (--polls_until_clock_ == 0) [[unlikely]] {
-    polls_until_clock_ = kPollsPerClockRead;
-    const std::uint64_t now = coarse_ms();
-    const bool ticked = std::exchange(now_ms_, now) != now;
-    if (ticked) stop_polling_quiet_rings();
-    if (std::exchange(sockets_due_, false) || ticked) {
-      count += read_sockets();
-      tend_connections();
-    }
-  }
+  if (--polls_until_clock_ == 0) [[unlikely]]
+    count = keep_time();
   if (doorbell_ != nullptr && doorbell_->has_rung()) [[unlikely]] {
     ++count;
     doorbell_->answer([&](std::size_t bell) {
@@ -201,26 +237,29 @@ unsigned Interface::poll() {
 }
 
 bool Interface::prepare_to_sleep(unsigned /*events*/) {
-  sockets_due_ = true;
-  polls_until_clock_ = 1;
+  read_sockets_next();
   for (Connection* connection : polled_) connection->had_news = false;
   stop_polling_quiet_rings();
   if (!polled_.empty() || (doorbell_ != nullptr && !doorbell_->fall_asleep())) return false;
   if (!tended_.empty()) events().wake_within(kTendingInterval);
-  epoll_event waiting[1];
-  return events().ready(waiting).empty();
+  if (has_mappings()) events().wake_within(kSweepInterval);
+  return events().visit_ready([](void* /*cookie*/) {}) == 0;
+}
+
+void Interface::read_sockets_next() {
+  sockets_due_ = true;
+  polls_until_clock_ = 1;
 }
 
 unsigned Interface::read_sockets() {
   unsigned count = 0;
-  epoll_event room[64];
-  for (const epoll_event& event : events().ready(room)) {
-    if (event.data.ptr == &listener_) {
-      for (unsigned left = std::size(room); left > 0 && accept_one() != 0; --left) ++count;
-    } else if (event.data.ptr != nullptr) {
-      count += static_cast<Connection*>(event.data.ptr)->read_socket();
+  events().visit_ready([&](void* cookie) {
+    if (cookie == &listener_) {
+      for (unsigned left = kAcceptsAtOnce; left > 0 && accept_one() != 0; --left) ++count;
+    } else if (cookie != nullptr) {
+      count += static_cast<Connection*>(cookie)->read_socket();
     }
-  }
+  });
   return count;
 }
 
@@ -243,7 +282,7 @@ unsigned Interface::accept_one() {
   }
   if (!socket->is_same_user())
     return refuse(*socket, {UCS_ERR_REJECTED, "it came from another user", EACCES});
-  if (const Result<> opened = open_segment(); !opened) return refuse(*socket, opened.error());
+  if (const Result<> opened = open_shared(); !opened) return refuse(*socket, opened.error());
   if (auto connection = Connection::answer(*this, std::move(*socket))) {
     adopt(std::move(*connection)).read_socket();
   } else {

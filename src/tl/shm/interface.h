@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <memory>
 #include <unordered_map>
@@ -28,13 +29,14 @@ class Interface final : public wire::Interface {
   ucs_status_t flush(unsigned flags) override;
 
   Result<std::uint64_t> worker_at(const ucx::PeerAddress& peer) const;
-  Result<Connection*> dial(std::uint64_t peer, Endpoint& owner);
+  Result<Connection*> connection_to(std::uint64_t peer);
 
   // For connections.
   std::uint64_t name() const { return name_; }
   const Listener& listener() const { return listener_; }
-  int segment_fd() const { return segment_->fd(); }
-  Result<std::shared_ptr<Segment>> segment_of(std::uint64_t peer, const FileDescriptor& fd);
+  std::array<int, 3> shared_descriptors() const;
+  Result<std::shared_ptr<Peer>> shared_by(std::uint64_t peer, std::span<const FileDescriptor> descriptors);
+  void stop_offering(const Connection& connection);
   void poll_ring_of(Connection& connection);
   void tend_to(Connection& connection);
 
@@ -43,8 +45,10 @@ class Interface final : public wire::Interface {
   unsigned poll();
   bool prepare_to_sleep(unsigned events) override;
 
-  Result<> open_segment();
+  Result<> open_shared();
+  unsigned keep_time();
   Connection& adopt(std::unique_ptr<Connection> connection);
+  void read_sockets_next();
   unsigned read_sockets();
   unsigned accept_one();
   void stop_polling_quiet_rings();
@@ -54,9 +58,10 @@ class Interface final : public wire::Interface {
   const std::uint64_t name_;
   Listener listener_;
   FileDescriptor spare_;  // given up to say no when descriptors run out
-  std::shared_ptr<Segment> segment_;
+  std::shared_ptr<Peer> own_;
   Doorbell* doorbell_ = nullptr;
-  std::unordered_map<std::uint64_t, std::weak_ptr<Segment>> peer_segments_;
+  std::unordered_map<std::uint64_t, std::weak_ptr<Peer>> peers_;
+  std::unordered_map<std::uint64_t, Connection*> outgoing_;  // by peer
 
   std::vector<std::unique_ptr<Connection>> connections_;  // by bell, with holes
   std::vector<std::uint32_t> free_bells_;
@@ -66,6 +71,7 @@ class Interface final : public wire::Interface {
   unsigned polls_until_clock_ = 1;
   bool sockets_due_ = false;
   std::uint64_t now_ms_ = 0;
+  std::uint64_t swept_at_ms_ = 0;
 };
 
 }  // namespace skua::shm

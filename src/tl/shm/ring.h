@@ -9,7 +9,7 @@
 // a header word that is zero until the record is complete, so a short message crosses in one line.
 namespace skua::shm {
 
-enum class RecordKind : std::uint8_t { message = 1, staging = 2, wrap = 3 };
+enum class RecordKind : std::uint8_t { message = 1, engine = 2, wrap = 3 };
 
 struct RingControl {
   alignas(128) std::atomic<std::uint64_t> consumed;

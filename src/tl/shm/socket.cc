@@ -10,7 +10,7 @@
 namespace skua::shm {
 namespace {
 
-constexpr std::size_t kMaxDescriptors = 2;
+constexpr std::size_t kMaxDescriptors = 4;
 
 struct Address {
   explicit Address(const std::string& name)

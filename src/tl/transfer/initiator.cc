@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "base/log.h"
 #include "base/ucx/interface.h"
@@ -10,288 +11,455 @@
 namespace skua::transfer {
 namespace {
 
-using Step = Fragment::Step;
+using Kind = Transfer::Kind;
 
-constexpr std::size_t kMaxTransfers = 1024;          // of one link
+constexpr std::size_t kMaxTransfers = 4096;          // of one link
 constexpr double kBytesPerCopyOverhead = 224 << 10;  // what a copy moves in the time that starting one takes
-constexpr std::size_t kLeastWorthwhileFragment = std::size_t{256} << 10;
-constexpr std::size_t kHostFragment = std::size_t{128} << 10;  // stays in the processor's cache
+constexpr std::size_t kHostFragment = std::size_t{128} << 10;    // stays in the processor's cache
+constexpr std::size_t kMappedFragment = std::size_t{256} << 20;  // other peers' copies get their turns
+
+const md::Allocation& user_of(const Transfer& transfer) { return transfer.access.allocation; }
 
 // The wire can use the user's buffer, and so can a peer that stages.
 bool goes_without_pool(const Transfer& transfer) {
-  const std::uint64_t right = transfer.is_put ? UCT_MD_MEM_ACCESS_REMOTE_GET : UCT_MD_MEM_ACCESS_REMOTE_PUT;
+  if (transfer.kind == Kind::atomic) return true;
+  const std::uint64_t right =
+      transfer.kind == Kind::put ? UCT_MD_MEM_ACCESS_REMOTE_GET : UCT_MD_MEM_ACCESS_REMOTE_PUT;
   return transfer.access.direct && (transfer.key.direct() || (transfer.access.rights & right) != 0);
 }
 
-bool is_first_failure(const Fragment& fragment) {
-  return fragment.transfer != nullptr && fragment.transfer->status == UCS_OK;
+Error refused_by_peer(const Transfer& transfer, const Error& error) {
+  constexpr const char* kNames[] = {"a put", "a get", "an atomic"};
+  return fail(error.status, "the peer refused {} of {} bytes: {}", kNames[static_cast<int>(transfer.kind)],
+              transfer.length, error.message);
+}
+
+bool is_of(const Transfer& transfer, const Link& link, const Origin* origin) {
+  return transfer.origin != nullptr && transfer.link == &link &&
+         (origin == nullptr || transfer.origin == origin);
 }
 
 }  // namespace
 
 ucs_status_t Initiator::start(const Transfer& wanted) {
   Link& link = *wanted.link;
-  if (link.transfers_ >= kMaxTransfers) return UCS_ERR_NO_RESOURCE;
-  if (!goes_without_pool(wanted)) {
-    if (const Result<> opened = shop_.open_pool(); !opened) {
-      shop_.complain(link, opened.error());
-      return log::report(opened.error());
-    }
-  }
-  shop_.schedule(link);
+  if (link.state.outgoing.transfers >= kMaxTransfers) return UCS_ERR_NO_RESOURCE;
+  if (const Result<> good = check_key(wanted); !good) return refuse(link, *wanted.origin, good.error());
+  resources_.schedule(link);
   Transfer& transfer = admit(wanted);
-  transfer.fragment_size = fragment_size_for(transfer);
-  link.unstarted_.push(transfer);
+  transfer.unstarted = true;
+  link.state.outgoing.unstarted.push(transfer);
   return UCS_INPROGRESS;
 }
 
-ssize_t Initiator::put_packed(Link& link, uct_pack_callback_t pack, void* argument, RemoteBuffer to) {
-  if (const Result<> opened = shop_.open_pool(); !opened) return log::report(opened.error());
-  if (!link.unstarted_.empty() || link.fragments_ >= kMaxRequests) return UCS_ERR_NO_RESOURCE;
-  if (link.pool_bytes_ != 0 && fair_share(link) < kMaxBuffered) return UCS_ERR_NO_RESOURCE;
-  // The length is known only afterwards, and a block of the largest would waste most of itself.
-  const auto room = shop_.own_room->take(kMaxBuffered);
-  if (!room) return UCS_ERR_NO_RESOURCE;
-  const std::size_t length = pack(shop_.pool->at(*room), argument);
-  const std::size_t kept = length == 0 ? 0 : PoolAllocator::block_size(length);
-  for (std::size_t unit = kept; unit < kMaxBuffered; unit += PoolAllocator::kUnit) {
-    shop_.own_room->give_back(*room + unit, PoolAllocator::kUnit);
+ssize_t Initiator::put_packed(Transfer wanted, uct_pack_callback_t pack, void* argument) {
+  Link& link = *wanted.link;
+  if (const Result<> opened = resources_.open_host_pool(); !opened) {
+    return refuse(link, *wanted.origin, opened.error());
   }
-  if (length == 0) return 0;
+  const LinkState::Outgoing& outgoing = link.state.outgoing;
+  if (!outgoing.unstarted.empty() || outgoing.requests >= kMaxRequests) return UCS_ERR_NO_RESOURCE;
+  // The length is known only afterwards, and a block of the largest would waste most of itself.
+  wanted.path = Path::staged;
+  auto block = take_block(wanted, kMaxBuffered, false);
+  if (!block) return UCS_ERR_NO_RESOURCE;
+  wanted.length = pack(resources_.host().pool->at(block->offset), argument);
+  const Result<> good = check_key(wanted);
+  block->shrink(good ? wanted.length : 0);
+  if (wanted.length == 0) return 0;
+  if (!good) return refuse(link, *wanted.origin, good.error());
 
-  Transfer& transfer =
-      admit({.link = &link, .is_put = true, .remote = to.address, .key = to.key, .length = length});
-  Fragment& fragment = *cut_fragment(transfer, length, length, false);
-  fragment.pool = shop_.pool;
-  fragment.offset = *room;
-  link.pool_bytes_ += kept;
-  shop_.enqueue(fragment, Step::queued);
-  return static_cast<ssize_t>(length);
+  Part& part = cut(admit(wanted), wanted.length, true);
+  part.block = *block;
+  resources_.enqueue(part);
+  return static_cast<ssize_t>(wanted.length);
+}
+
+ucs_status_t Initiator::refuse(Link& link, Origin& origin, const Error& error) {
+  resources_.notify_peer(link, error);
+  if (origin.error == UCS_OK) origin.error = error.status;
+  keep_error(error.status);
+  return log::report(error);
+}
+
+void Initiator::keep_error(ucs_status_t status) {
+  if (error_ == UCS_OK) error_ = status;
+}
+
+Result<> Initiator::check_key(const Transfer& transfer) const {
+  constexpr std::uint64_t kRights[] = {UCT_MD_MEM_ACCESS_REMOTE_PUT, UCT_MD_MEM_ACCESS_REMOTE_GET,
+                                       UCT_MD_MEM_ACCESS_REMOTE_ATOMIC};
+  const LocalPeer* peer = transfer.link->local_peer();
+  if (peer == nullptr) return {};
+  const Result<> good =
+      PeerMapper::check_key(*peer, transfer.key.token(), {transfer.remote, transfer.remote + transfer.length},
+                            kRights[static_cast<int>(transfer.kind)]);
+  if (good) return {};
+  return refused_by_peer(transfer, good.error());
 }
 
 Transfer& Initiator::admit(const Transfer& wanted) {
   Transfer& transfer = transfers_.take();
   transfer = wanted;
-  if (transfer.link->transfers_++ == 0) ++busy_links_;
+  if (transfer.link->state.outgoing.transfers++ == 0) ++busy_links_;
+  ++transfer.origin->transfers;
+  ++load_.transfers;
+  load_.bytes += transfer.length;
   return transfer;
 }
 
-// A message that travels alone is cut so that its own copies overlap. In a stream, messages overlap each
-// other, and large copies are the faster.
+bool Initiator::start_next(Link& link) {
+  Queue<Transfer>& unstarted = link.state.outgoing.unstarted;
+  // A mapped copy takes nothing that other links wait for, so all of them go into one batch.
+  for (bool started = false;; started = true) {
+    if (unstarted.empty()) return started;
+    Transfer& transfer = unstarted.front();
+    if (!transfer.path && !plan(transfer)) return started;
+    if (!transfer.path) continue;
+    if (transfer.path != Path::ipc) return start_pooled(transfer) || started;
+    if (!start_mapped(transfer)) return started;
+  }
+}
+
+// False until the peer has answered. A transfer that is left without a path has failed.
+bool Initiator::plan(Transfer& transfer) {
+  const md::Allocation& user = user_of(transfer);
+  Paths possible;
+  if (resources_.is_local() && user.runtime != nullptr && transfer.key.route() != Route::host) {
+    LocalPeer* peer = transfer.link->local_peer();
+    if (peer == nullptr) return false;
+    if (const Result<> good = check_key(transfer); !good) return fail(transfer, good.error(), false), true;
+    possible = mapper_.possible_paths(*peer, user, transfer.key.token());
+    load_.extra_delay = resources_.copies.extra_delay_within(user);
+  }
+  possible.set(Path::staged);
+  // Across a network, the registries refuse the buffers that would have to be staged.
+  const bool has_choice = resources_.is_local() && transfer.kind != Kind::atomic;
+  transfer.path = has_choice
+                      ? choose_path(resources_.registry.settings(), possible.without(transfer.refused), load_)
+                      : Path::staged;
+  if (!transfer.path) {
+    const std::string cause = std::exchange(last_refusal_, {});
+    fail(transfer,
+         skua::fail(UCS_ERR_UNSUPPORTED,
+                    "a buffer cannot go zero-copy, and UCX_SKUA_ROUTES leaves out staged. {}",
+                    cause.empty() ? "No allowed route joins these two kinds of memory." : cause),
+         false);
+    return true;
+  }
+  const Result<> opened = transfer.path == Path::relay ? relay_.open_for(user)
+                          : transfer.path == Path::ipc || goes_without_pool(transfer)
+                              ? Result<>()
+                              : resources_.open_host_pool();
+  if (opened) {
+    transfer.fragment_size = fragment_size_for(transfer);
+    return true;
+  }
+  if (transfer.path == Path::relay) {
+    resources_.announce_downgrade(fmt::format(
+        "staging instead of zero-copy within the host: {}. Fix: leave UCX_SKUA_RELAY_BYTES of each GPU free, "
+        "and use a worker for each GPU",
+        opened.error().message));
+  }
+  fail(transfer, opened.error(), true);
+  transfer.path.reset();
+  return true;
+}
+
+// A staged message that travels alone is cut so that its own copies overlap. In a stream, messages overlap
+// each other, and large copies are the faster.
 std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
-  if (transfer.unpack != nullptr) return transfer.length;
+  if (transfer.path == Path::ipc) return kMappedFragment;
+  if (transfer.path == Path::relay) {
+    return std::min(std::bit_floor(resources_.registry.settings().relay_bytes / 8), kMaxRelayFragment);
+  }
+  if (transfer.unpack != nullptr || transfer.kind == Kind::atomic) return transfer.length;
   std::size_t size = kMaxFragment;
   if (transfer.access.route == Route::host && transfer.key.route() == Route::host) {
     size = kHostFragment;
-  } else if (transfer.link->transfers_ == 1) {
+  } else if (transfer.link->state.outgoing.transfers == 1) {
     // In n parts it takes its bytes' time, a part's time and n overheads, which is least at this n.
     const auto parts =
         std::max(1L, std::lround(std::sqrt(static_cast<double>(transfer.length) / kBytesPerCopyOverhead)));
     size = std::min(size, (transfer.length / parts / PoolAllocator::kUnit + 1) * PoolAllocator::kUnit);
   }
-  return shop_.pool != nullptr ? std::min(size, shop_.source.largest_fragment) : size;
+  return resources_.host().pool != nullptr ? std::min(size, resources_.largest_fragment()) : size;
 }
 
-// A link may hold as much as is free for each busy link. So n peers that have stopped answering leave
-// about one part in n of the pool to the rest, until the shares come down to the least block.
-std::size_t Initiator::fair_share(const Link& link) const {
-  const std::size_t share = shop_.own_room->free_bytes() / std::max<std::size_t>(busy_links_, 1);
-  return share > link.pool_bytes_ ? share - link.pool_bytes_ : 0;
-}
+bool Initiator::start_mapped(Transfer& transfer) {
+  const std::uintptr_t remote = transfer.remote + transfer.started;
+  const auto import = mapper_.locate(*transfer.link, user_of(transfer), transfer.key.token(), remote);
+  if (!import) return fail(transfer, import.error(), true), true;
+  if (*import == nullptr) return false;
 
-bool Initiator::start_fragment(Link& link) {
-  if (link.unstarted_.empty() || link.fragments_ >= kMaxRequests) return false;
-  Transfer& transfer = link.unstarted_.front();
-  std::size_t length = std::min(transfer.fragment_size, transfer.length - transfer.started);
-  std::size_t least = length;
-  const bool pooled = !goes_without_pool(transfer);
-  if (pooled) {
-    // A link that holds some of the pool waits for a whole fragment, and one that holds none takes what it
-    // can.
-    const std::size_t share = std::max(std::bit_floor(fair_share(link)), PoolAllocator::kUnit);
-    if (link.pool_bytes_ != 0 &&
-        fair_share(link) < std::min(PoolAllocator::block_size(length), kLeastWorthwhileFragment)) {
-      return false;
-    }
-    if (transfer.unpack == nullptr) {
-      length = std::min(length, share);
-      least = std::min(length, link.pool_bytes_ == 0 ? PoolAllocator::kUnit : kLeastWorthwhileFragment);
-    }
-  }
-  Fragment* fragment = cut_fragment(transfer, length, least, pooled);
-  if (fragment == nullptr) return false;
-  if (transfer.started == transfer.length) link.unstarted_.pop();
-
-  if (transfer.is_put && pooled && transfer.access.allocation.runtime != nullptr) {
-    shop_.start_copy(*fragment, transfer.access.allocation);
-    return true;
-  }
-  if (transfer.is_put && pooled) Workshop::copy_on_host(*fragment);
-  shop_.enqueue(*fragment, Step::queued);
+  const std::size_t length =
+      std::min({transfer.fragment_size, transfer.length - transfer.started, (*import)->range.end - remote});
+  Part& part = cut(transfer, length, false);
+  part.step = Part::Step::landing;
+  const Result<> started =
+      mapper_.start_copy(part, user_of(transfer), **import, transfer.key.token(), remote);
+  if (started) return ++transfer.origin->copies, true;
+  fail(transfer, started.error(), true);
+  finish(part);
   return true;
 }
 
-Fragment* Initiator::cut_fragment(Transfer& transfer, std::size_t length, std::size_t least, bool pooled) {
-  std::optional<std::size_t> room;
-  while (pooled && !(room = shop_.own_room->take(length))) {
-    length = PoolAllocator::block_size(length) / 2;
-    if (length < least || length < PoolAllocator::kUnit) return nullptr;
+bool Initiator::start_pooled(Transfer& transfer) {
+  if (transfer.link->state.outgoing.requests >= kMaxRequests) return false;
+  const std::size_t length = std::min(transfer.fragment_size, transfer.length - transfer.started);
+  if (transfer.path == Path::staged && goes_without_pool(transfer)) {
+    resources_.enqueue(cut(transfer, length, true));
+    return true;
   }
-  Link& link = *transfer.link;
-  Fragment& fragment = shop_.new_fragment(link, transfer.is_put, transfer.local + transfer.started, length);
-  fragment.transfer = &transfer;
-  if (room) {
-    fragment.pool = shop_.pool;
-    fragment.offset = *room;
-    link.pool_bytes_ += PoolAllocator::block_size(length);
+  const auto block = take_block(transfer, length, transfer.unpack == nullptr);
+  if (!block) return false;
+  Part& part = cut(transfer, block->length, true);
+  part.block = *block;
+  if (part.sends && user_of(transfer).runtime != nullptr)
+    return copy_with_pool(part, Part::Step::filling), true;
+  if (part.sends) part.copy_on_host(*resources_.host().pool, block->offset);
+  resources_.enqueue(part);
+  return true;
+}
+
+std::optional<PoolBudget::Block> Initiator::take_block(const Transfer& transfer, std::size_t length,
+                                                       bool divisible) {
+  LinkState::Outgoing& outgoing = transfer.link->state.outgoing;
+  if (transfer.path == Path::relay) {
+    return relay_.budget().take(outgoing.relay_pool_bytes, busy_links_, length, divisible);
   }
-  transfer.started += length;
+  HostPool& pool = *resources_.host().pool;
+  PoolBudget& budget = resources_.is_local() ? pool.for_local_initiators : pool.for_network_initiators;
+  return budget.take(outgoing.host_pool_bytes, busy_links_, length, divisible);
+}
+
+Initiator::Part& Initiator::cut(Transfer& transfer, std::size_t length, bool is_request) {
+  const std::size_t made = parts_.all().size();
+  Part& part = parts_.take();
+  if (parts_.all().size() != made) part.tag = made;
+  part.role = this;
+  part.link = transfer.link;
+  part.sends = transfer.kind == Kind::put;
+  part.address = transfer.local + transfer.started;
+  part.length = length;
+  part.step = Part::Step::queued;
+  part.transfer = &transfer;
+  part.is_request = is_request;
+  if (is_request) ++transfer.link->state.outgoing.requests;
   ++transfer.fragments;
-  ++link.fragments_;
-  return &fragment;
+  transfer.started += length;
+  if (transfer.started == transfer.length) dequeue(transfer);
+  return part;
+}
+
+void Initiator::copy_with_pool(Part& part, Part::Step step) {
+  Transfer& transfer = *part.transfer;
+  part.step = step;
+  if (transfer.path == Path::staged) {
+    resources_.copy_with_host(part, user_of(transfer), *resources_.host().pool, part.block.offset);
+  } else if (const Result<> started =
+                 resources_.copy_within_gpus(part, user_of(transfer), relay_.address_of(part.block.offset));
+             !started) {
+    fail(transfer, started.error(), true);
+    return finish(part);
+  }
+  ++transfer.origin->copies;
 }
 
 bool Initiator::post(Fragment& fragment) {
-  const Transfer& transfer = *fragment.transfer;
+  auto& part = static_cast<Part&>(fragment);
+  const Transfer& transfer = *part.transfer;
   const md::Access& access = transfer.access;
-  const std::uint64_t remote = transfer.remote + (fragment.address - transfer.local);
-  Link& link = *fragment.link;
-  const Pool* pool = fragment.pool;
+  const std::uint64_t remote = transfer.remote + (part.address - transfer.local);
+  const bool pooled = part.block.budget != nullptr;
+  const WirePool& host = resources_.host();
 
-  if (transfer.key.direct()) {
+  if (transfer.key.direct() && transfer.kind != Kind::atomic) {
     const WireAddress here =
-        pool != nullptr ? pool->for_wire(fragment.offset) : WireAddress{fragment.address, access.local_key};
+        pooled ? host.for_wire(part.block.offset) : WireAddress{part.address, access.local_key};
     const WireAddress there{remote, static_cast<std::uint32_t>(transfer.key.token())};
-    if (!(fragment.sends ? link.write(here, there, fragment.length, transfer.key.needs_flush(), fragment)
-                         : link.read(here, there, fragment.length, fragment))) {
-      return false;
-    }
-    fragment.step = Step::moving;
-    return true;
+    const bool posted = part.sends
+                            ? part.link->write(here, there, part.length, transfer.key.needs_flush(), part)
+                            : part.link->read(here, there, part.length, part);
+    if (posted) part.step = Part::Step::moving;
+    return posted;
   }
 
-  const Message request{.kind = fragment.sends ? Message::Kind::write : Message::Kind::read,
-                        .tag = fragment.index,
-                        .length = static_cast<std::uint32_t>(fragment.length),
-                        .token = transfer.key.token(),
-                        .address = remote,
-                        .window = pool != nullptr ? pool->for_peer(fragment.offset)
-                                                  : WireAddress{fragment.address, access.remote_key},
-                        .window_needs_flush = pool == nullptr && access.needs_flush};
-  if (!link.send_message(request)) return false;
-  fragment.step = Step::asked;
+  constexpr Message::Kind kKinds[] = {Message::Kind::write, Message::Kind::read, Message::Kind::atomic};
+  Message request{.kind = kKinds[static_cast<int>(transfer.kind)],
+                  .tag = part.tag,
+                  .length = static_cast<std::uint32_t>(part.length),
+                  .token = transfer.key.name(),
+                  .address = remote,
+                  .atomic = transfer.atomic};
+  if (transfer.path == Path::relay) {
+    request.window.address = relay_.address_of(part.block.offset);
+    request.window_token = relay_.token();
+  } else {
+    request.window = pooled ? host.for_peer(part.block.offset) : WireAddress{part.address, access.remote_key};
+    request.window_needs_flush = !pooled && access.needs_flush;
+  }
+  if (!send_message(*part.link, request)) return false;
+  part.step = Part::Step::asked;
   return true;
 }
 
 void Initiator::copied(Fragment& fragment) {
-  if (fragment.step == Step::filling && fragment.status == UCS_OK && fragment.transfer != nullptr) {
-    shop_.enqueue(fragment, Step::queued);
-    return;
+  auto& part = static_cast<Part&>(fragment);
+  Transfer& transfer = *part.transfer;
+  --transfer.origin->copies;
+  if (part.status != UCS_OK) {
+    fail(transfer, skua::fail(part.status, "the GPU failed to copy a transfer's bytes"), true);
   }
-  if (fragment.status != UCS_OK && is_first_failure(fragment)) {
-    shop_.complain(*fragment.link, {fragment.status, "its GPU failed to copy the bytes"});
-  }
-  finish(fragment, fragment.status);
+  if (part.step != Part::Step::filling || transfer.status != UCS_OK) return finish(part);
+  part.step = Part::Step::queued;
+  resources_.enqueue(part);
 }
 
-void Initiator::crossed(Fragment& fragment) {
-  const Transfer* transfer = fragment.transfer;
-  if (transfer != nullptr && !fragment.sends && fragment.pool != nullptr) {
-    if (transfer->access.allocation.runtime != nullptr)
-      return shop_.start_copy(fragment, transfer->access.allocation);
+void Initiator::moved(Fragment& fragment) {
+  auto& part = static_cast<Part&>(fragment);
+  const Transfer* transfer = part.transfer;
+  if (transfer != nullptr && transfer->status == UCS_OK && !part.sends && part.block.budget != nullptr) {
+    if (user_of(*transfer).runtime != nullptr) return copy_with_pool(part, Part::Step::landing);
+    HostPool& pool = *resources_.host().pool;
     if (transfer->unpack == nullptr) {
-      Workshop::copy_on_host(fragment);
+      part.copy_on_host(pool, part.block.offset);
     } else {
-      transfer->unpack(transfer->unpack_argument, fragment.pool->at(fragment.offset), fragment.length);
+      transfer->unpack(transfer->unpack_argument, pool.at(part.block.offset), part.length);
     }
   }
-  finish(fragment, UCS_OK);
+  finish(part);
 }
 
 Result<> Initiator::take_reply(Link& link, const Message& reply) {
-  auto& all = shop_.fragments.all();
-  if (reply.tag >= all.size() || all[reply.tag].link != &link || all[reply.tag].step != Step::asked) {
-    return fail(UCS_ERR_INVALID_PARAM, "a staging reply answers no request");
+  auto& all = parts_.all();
+  if (reply.tag >= all.size() || all[reply.tag].link != &link || all[reply.tag].step != Part::Step::asked) {
+    return skua::fail(UCS_ERR_INVALID_PARAM, "a reply answers no request");
   }
-  Fragment& fragment = all[reply.tag];
-  if (reply.status == UCS_OK) {
-    crossed(fragment);
-    return {};
+  Part& part = all[reply.tag];
+  Transfer* transfer = part.transfer;
+  if (transfer != nullptr && reply.status != UCS_OK) {
+    if (reply.status == UCS_ERR_UNREACHABLE && transfer->path == Path::relay) {
+      mapper_.stop_relaying(*link.local_peer(), user_of(*transfer), transfer->key.token());
+    }
+    const bool is_final = reply.status == UCS_ERR_INVALID_ADDR || reply.status == UCS_ERR_REJECTED;
+    fail(*transfer, refused_by_peer(*transfer, error_in(reply)), !is_final);
+  } else if (transfer != nullptr && transfer->kind == Kind::atomic && transfer->local != 0) {
+    const auto narrow = static_cast<std::uint32_t>(reply.value);
+    const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
+    std::memcpy(reinterpret_cast<void*>(transfer->local), value, transfer->length);
   }
-  if (is_first_failure(fragment)) {
-    const Error error = error_in(reply);
-    shop_.complain(link, error);
-    log::error("the peer refused a {} of {} bytes: {}", fragment.sends ? "put" : "get",
-               fragment.transfer->length, error.message);
-  }
-  finish(fragment, reply.status);
+  moved(part);
   return {};
 }
 
-void Initiator::finish(Fragment& fragment, ucs_status_t status) {
-  Link& link = *fragment.link;
-  Transfer* transfer = fragment.transfer;
-  if (fragment.pool != nullptr) {
-    shop_.own_room->give_back(fragment.offset, fragment.length);
-    link.pool_bytes_ -= PoolAllocator::block_size(fragment.length);
-  }
-  --link.fragments_;
-  if (transfer != nullptr && status == UCS_OK) {
-    shop_.counters.add_transfer(transfer->access.route, transfer->key.route(), fragment.length);
-  }
-  shop_.recycle(fragment);
-  if (transfer == nullptr) return;
-  if (status != UCS_OK) stop(*transfer, status);
-  if (--transfer->fragments == 0 && transfer->started == transfer->length) finished_.push(*transfer);
+void Initiator::finish(Part& part) {
+  part.drop_resources();
+  if (part.is_request) --part.link->state.outgoing.requests;
+  part.link = nullptr;
+  Transfer* transfer = std::exchange(part.transfer, nullptr);
+  parts_.give_back(part);
+  if (transfer != nullptr && --transfer->fragments == 0 && !transfer->unstarted) conclude(*transfer);
 }
 
-// Only the first in line can be partly started.
-void Initiator::stop(Transfer& transfer, ucs_status_t status) {
-  if (transfer.status == UCS_OK) transfer.status = status;
-  if (transfer.started == transfer.length) return;
-  transfer.link->unstarted_.pop();
-  transfer.started = transfer.length;
+// Only the first failure of a try counts. The last resort has no further try.
+void Initiator::fail(Transfer& transfer, const Error& error, bool may_retry) {
+  if (transfer.status != UCS_OK) return;
+  transfer.status = error.status;
+  transfer.retries = may_retry && transfer.path != Path::staged;
+  if (transfer.retries) {
+    last_refusal_ = error.message;
+  } else {
+    refuse(*transfer.link, *transfer.origin, error);
+  }
+  const bool was_unstarted = transfer.unstarted;
+  dequeue(transfer);
+  if (was_unstarted && transfer.fragments == 0) conclude(transfer);
 }
 
-// No copy is running.
-void Initiator::cancel(Link& link, ucs_status_t status) {
-  while (!link.unstarted_.empty()) {
-    Transfer& transfer = link.unstarted_.front();
-    stop(transfer, status);
-    if (transfer.fragments == 0) finished_.push(transfer);
+void Initiator::dequeue(Transfer& transfer) {
+  if (!std::exchange(transfer.unstarted, false)) return;
+  Queue<Transfer>& unstarted = transfer.link->state.outgoing.unstarted;
+  if (&unstarted.front() == &transfer) {
+    unstarted.pop();
+  } else {
+    unstarted.remove_if([&](const Transfer& other) { return &other == &transfer; });
   }
-  link.outbox_.remove_if([&](Fragment& fragment) {
-    if (fragment.is_request) return false;
-    finish(fragment, status);
+}
+
+void Initiator::conclude(Transfer& transfer) {
+  if (std::exchange(transfer.retries, false)) {
+    transfer.refused.set(std::exchange(transfer.path, {}).value_or(Path::staged));
+    transfer.status = UCS_OK;
+    transfer.started = 0;
+    transfer.unstarted = true;
+    transfer.link->state.outgoing.unstarted.push_front(transfer);
+    return resources_.schedule(*transfer.link);
+  }
+  if (transfer.status == UCS_OK && transfer.path == Path::staged) {
+    resources_.counters.add_transfer(transfer.access.route, transfer.key.route(), transfer.length);
+  } else if (transfer.status == UCS_OK) {
+    resources_.counters.add(transfer.path == Path::ipc ? Counter::ipc_bytes : Counter::relay_bytes,
+                            transfer.length);
+  }
+  finished_.push(transfer);
+}
+
+void Initiator::stop(Link& link, const Origin* origin, ucs_status_t status) {
+  if (origin != nullptr ? origin->transfers == 0 : !link.has_transfers()) return;
+  const auto halt = [&](Transfer& transfer) {
+    if (std::exchange(transfer.retries, false) || transfer.status == UCS_OK) transfer.status = status;
+  };
+  link.state.outgoing.unstarted.remove_if([&](Transfer& transfer) {
+    if (!is_of(transfer, link, origin)) return false;
+    halt(transfer);
+    transfer.unstarted = false;
+    if (transfer.fragments == 0) conclude(transfer);
     return true;
   });
-  if (link.fragments_ == 0) return;
-  for (Fragment& fragment : shop_.fragments.all()) {
-    if (fragment.link != &link || fragment.transfer == nullptr) continue;
-    Transfer& transfer = *std::exchange(fragment.transfer, nullptr);
-    stop(transfer, status);
-    if (--transfer.fragments == 0) finished_.push(transfer);
+  for (Transfer& transfer : transfers_.all()) {
+    if (is_of(transfer, link, origin) && transfer.fragments != 0) halt(transfer);
   }
+  const auto is_stopped = [&](const md::CopyJob& job) {
+    const auto& fragment = static_cast<const Fragment&>(job);
+    return fragment.role == this && is_of(*static_cast<const Part&>(fragment).transfer, link, origin);
+  };
+  resources_.copies.cancel(is_stopped);
+  link.state.outbox.remove_if([&](Fragment& fragment) {
+    return is_stopped(fragment) && (finish(static_cast<Part&>(fragment)), true);
+  });
 }
 
-void Initiator::run_completions_of(const Link& link) {
+// Pool blocks that the peer may still write to are not reused until it replies.
+void Initiator::complete(Link& link, const Origin* origin) {
+  if (origin != nullptr ? origin->transfers == 0 : !link.has_transfers()) return;
+  for (Part& part : parts_.all()) {
+    if (part.transfer == nullptr || !is_of(*part.transfer, link, origin)) continue;
+    Transfer& transfer = *std::exchange(part.transfer, nullptr);
+    if (--transfer.fragments == 0) conclude(transfer);
+  }
   Queue<Transfer> own;
   finished_.remove_if(
-      [&](Transfer& transfer) { return transfer.link == &link && (own.push(transfer), true); });
+      [&](Transfer& transfer) { return is_of(transfer, link, origin) && (own.push(transfer), true); });
   run_completions(own);
+}
+
+void Initiator::forget(Link& link) {
+  for (auto part = parts_.all().begin(); link.has_fragments(); ++part) {
+    if (part->link == &link) finish(*part);
+  }
 }
 
 unsigned Initiator::run_completions(Queue<Transfer>& finished) {
   unsigned count = 0;
   for (; !finished.empty(); ++count) {
     Transfer& transfer = finished.pop();
-    Link& link = *transfer.link;
-    uct_completion_t* completion = transfer.completion;
-    const ucs_status_t status = transfer.status;
+    if (--transfer.link->state.outgoing.transfers == 0) --busy_links_;
+    --std::exchange(transfer.origin, nullptr)->transfers;
+    --load_.transfers;
+    load_.bytes -= transfer.length;
     transfers_.give_back(transfer);
-    if (--link.transfers_ == 0) --busy_links_;
-    if (completion == nullptr && link.unreported_ == UCS_OK) link.unreported_ = status;
-    ucx::complete(completion, status);
+    ucx::complete(transfer.completion, transfer.status);
   }
   return count;
 }

@@ -1,77 +1,84 @@
 #pragma once
 
-#include <uct/api/uct.h>
-
-#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
-#include <string>
+#include <vector>
 
+#include "base/file_descriptor.h"
 #include "base/queue.h"
-#include "md/registry/binding.h"
-#include "md/registry/remote_key.h"
-#include "tl/transfer/copier.h"
+#include "tl/transfer/fragment.h"
 #include "tl/transfer/message.h"
 
 namespace skua::transfer {
 
-class Link;
+struct Request;
+struct Transfer;
 
-// A put or a get that this side has started.
-struct Transfer {
-  Transfer* next = nullptr;
-  Link* link = nullptr;
-  bool is_put = false;
-  std::uintptr_t local = 0;
-  md::Access access = {};
-  std::uint64_t remote = 0;
-  md::RemoteKey key{0};
-  std::size_t length = 0;
-  uct_completion_t* completion = nullptr;
-  uct_unpack_callback_t unpack = nullptr;  // takes the bytes of a get, in place of `local`
-  void* unpack_argument = nullptr;
+// One endpoint's share of a link's transfers.
+struct Origin {
+  // The first failure since the last call.
+  ucs_status_t take_error() { return std::exchange(error, UCS_OK); }
 
-  std::size_t fragment_size = 0;
-  std::size_t started = 0;    // bytes that have become fragments
-  std::size_t fragments = 0;  // unfinished
-  ucs_status_t status = UCS_OK;
+  std::size_t transfers = 0;  // unfinished
+  std::size_t copies = 0;     // that the scheduler has
+  ucs_status_t error = UCS_OK;
 };
 
-// A part of one of our transfers, or a peer's request. A wire sees it only as a ticket.
-struct Fragment : CopyJob {
-  enum class Step : std::uint8_t {
-    idle,
-    filling,   // a copy into the pool runs
-    queued,    // waits for room on the wire
-    moving,    // the wire reads or writes it
-    asked,     // waits for the peer's reply
-    emptying,  // a copy out of the pool runs
-    starved,   // a request that waits for room in the pool
-    replying,  // a reply that waits for room on the wire
+// What a worker of this host shares with us.
+struct LocalPeer {
+  // Whether one of our GPUs can exchange bytes with one of the peer's.
+  struct Pairing {
+    const md::Runtime* runtime;
+    int device;
+    md::DeviceId peer_device;
+    bool has_access;
+    bool relays = true;
   };
 
-  Step step = Step::idle;
-  std::uint32_t index = 0;  // our tag for it
-  Link* link = nullptr;
-  bool sends = false;          // the bytes leave this side
-  std::uintptr_t address = 0;  // in this side's buffer
-  std::size_t length = 0;
-  Pool* pool = nullptr;  // null where the wire reaches the buffer itself
-  std::size_t offset = 0;
-
-  Transfer* transfer = nullptr;  // null for a request, and once the transfer is cancelled
-
-  bool is_request = false;
-  Message request;
-  std::shared_ptr<md::Binding> binding;
-  std::string cause;
+  std::shared_ptr<HostPool> pool;
+  std::shared_ptr<md::Directory> directory;
+  bool is_this_process = false;
+  std::vector<Pairing> pairings = {};
 };
 
-// One end of a connection, as the engine uses it. A wire overrides send(), and either peer_pool() or read()
-// and write(). None of them calls back into the engine.
+// What the engine keeps for each link.
+struct LinkState {
+  struct Outgoing {
+    Queue<Transfer> unstarted;
+    std::size_t transfers = 0;
+    std::size_t requests = 0;  // fragments that the wire or the peer moves
+    std::size_t host_pool_bytes = 0;
+    std::size_t relay_pool_bytes = 0;
+  };
+  struct Incoming {
+    Queue<Request> waiting;
+    std::size_t requests = 0;
+    std::size_t host_pool_bytes = 0;
+    bool stopped = false;
+  };
+  // A link asks for one mapping at a time.
+  struct MapRequest {
+    std::uint64_t token;
+    std::uintptr_t address;
+    md::Allocation user;
+    std::optional<Error> refusal = {};
+  };
+
+  Outgoing outgoing;
+  Incoming incoming;
+  Queue<Fragment> outbox;  // wait for room on the wire
+  std::optional<Error> error_notice;
+  std::optional<MapRequest> unanswered_map;
+  std::vector<MapRequest> refused_maps;
+  std::size_t copies = 0;
+  bool scheduled = false;
+};
+
+// One end of a connection, as the engine uses it. A wire overrides send(), and either read() and write() or
+// the calls for a peer on this host. None of them calls back into the engine.
 class Link {
  public:
   Link() = default;
@@ -81,8 +88,6 @@ class Link {
 
   // For the peer's Engine::receive(), reliably and in order. False if there is no room now.
   virtual bool send(std::span<const std::byte> message) = 0;
-
-  virtual Pool* peer_pool() { return nullptr; }
 
   // Each ends in Engine::moved(ticket), unless the link fails. False if there is no room now. A write has
   // ended when its bytes are in place, for which `flush` says that the wire must read behind it.
@@ -95,39 +100,27 @@ class Link {
     return false;
   }
 
+  // Null until the peer has answered, and always across a network.
+  virtual LocalPeer* local_peer() { return nullptr; }
+
+  // As send(). The peer's take_descriptor() has `fd` once the message is there, unless it has run out.
+  virtual bool send_with_descriptor(std::span<const std::byte> /*message*/, int /*fd*/) { return false; }
+  virtual FileDescriptor take_descriptor() { return {}; }
+
   // The peer has failed to move a buffer of ours. If that was a rendezvous, UCP here waits for it for ever,
   // unless the endpoints to that peer fail: see wire::Interface::fail_endpoints_to().
-  virtual void peer_complained(const Error& /*error*/) {}
+  virtual void take_error_notice(const Error& /*error*/) {}
 
   // Some transfer that this side started has not completed.
-  bool has_transfers() const { return transfers_ != 0; }
+  bool has_transfers() const { return state.outgoing.transfers != 0; }
 
-  // The peer may still write to our pool.
-  bool has_fragments() const { return fragments_ != 0; }
+  // The peer may still write to a pool of ours.
+  bool has_fragments() const { return state.outgoing.requests != 0; }
 
-  // The error of a transfer that had no completion to report it to, once.
-  ucs_status_t take_unreported_error() { return std::exchange(unreported_, UCS_OK); }
+  // Engine::abandon() would have to wait for the GPU.
+  bool is_copying() const { return state.copies != 0; }
 
- private:
-  friend class Engine;
-  friend class Initiator;
-  friend class Target;
-  friend struct Workshop;
-
-  bool send_message(const Message& message) {
-    std::array<std::byte, kMaxMessageSize> bytes;
-    return send({bytes.data(), encode(message, bytes)});
-  }
-
-  Queue<Transfer> unstarted_;
-  Queue<Fragment> outbox_;
-  std::size_t transfers_ = 0;
-  std::size_t fragments_ = 0;
-  std::size_t pool_bytes_ = 0;
-  std::size_t requests_ = 0;        // of the peer
-  std::optional<Error> complaint_;  // not sent yet
-  bool scheduled_ = false;
-  ucs_status_t unreported_ = UCS_OK;
+  LinkState state;
 };
 
 }  // namespace skua::transfer

@@ -14,9 +14,9 @@ constexpr std::uint64_t low_bits(std::size_t count) {
 
 }  // namespace
 
-PoolAllocator::PoolAllocator(std::size_t start, std::size_t size)
-    : free_(((start + size) / kUnit + kWordBits - 1) / kWordBits), capacity_(size), free_bytes_(size) {
-  for (std::size_t unit = start / kUnit; unit < (start + size) / kUnit; ++unit) flip(unit, 1);
+PoolAllocator::PoolAllocator(std::size_t size)
+    : free_((size / kUnit + kWordBits - 1) / kWordBits), capacity_(size), free_bytes_(size) {
+  for (std::size_t unit = 0; unit < size / kUnit; ++unit) flip(unit, 1);
 }
 
 std::size_t PoolAllocator::block_size(std::size_t length) { return std::bit_ceil(std::max(length, kUnit)); }
@@ -24,6 +24,7 @@ std::size_t PoolAllocator::block_size(std::size_t length) { return std::bit_ceil
 std::optional<std::size_t> PoolAllocator::take(std::size_t length) {
   const std::size_t size = block_size(length);
   if (size > free_bytes_) return std::nullopt;
+  while (free_[first_free_] == 0) ++first_free_;
   const std::size_t units = size / kUnit;
   const auto first = units < kWordBits ? find_within_word(units) : find_words(units / kWordBits);
   if (!first) return std::nullopt;
@@ -35,11 +36,12 @@ std::optional<std::size_t> PoolAllocator::take(std::size_t length) {
 void PoolAllocator::give_back(std::size_t offset, std::size_t length) {
   flip(offset / kUnit, block_size(length) / kUnit);
   free_bytes_ += block_size(length);
+  first_free_ = std::min(first_free_, offset / kUnit / kWordBits);
 }
 
 std::optional<std::size_t> PoolAllocator::find_within_word(std::size_t units) const {
   const std::uint64_t aligned_starts = UINT64_MAX / low_bits(units);
-  for (std::size_t word = 0; word < free_.size(); ++word) {
+  for (std::size_t word = first_free_; word < free_.size(); ++word) {
     std::uint64_t runs = free_[word];
     for (std::size_t run = 1; run < units; run *= 2) runs &= runs >> run;
     runs &= aligned_starts;

@@ -13,8 +13,8 @@ class PoolAllocator {
  public:
   static constexpr std::size_t kUnit = 4096;
 
-  // Serves the `size` bytes from offset `start`. Both are multiples of the unit.
-  PoolAllocator(std::size_t start, std::size_t size);
+  // `size` is a multiple of the unit.
+  explicit PoolAllocator(std::size_t size);
 
   // The room that `length` bytes take: a power of two. A block lies at a multiple of its size.
   static std::size_t block_size(std::size_t length);
@@ -31,6 +31,7 @@ class PoolAllocator {
   void flip(std::size_t first_unit, std::size_t units);
 
   std::vector<std::uint64_t> free_;  // a bit for each unit
+  std::size_t first_free_ = 0;       // no word before it has a free unit
   std::size_t capacity_;
   std::size_t free_bytes_;
 };

@@ -1,8 +1,30 @@
 #include "tl/wire/domain.h"
 
+#include <unistd.h>
+
+#include <array>
+
+#include "base/ucx/unmap_events.h"
 #include "md/gpu/vendor_table.h"
 
 namespace skua::wire {
+namespace {
+
+// ucp_mem_map() shares a cached registration with the rendezvous from the same buffer. Then the key outlives
+// ucp_mem_unmap(), and a send to a dead peer never completes, since UCP waits for the registration to go.
+void keep_apart_from_cache(void* address, std::size_t length, std::uint64_t flags, Role role) {
+  constexpr std::uint64_t kRemote = UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET;
+  const bool is_user_mapping = (flags & kRemote) == kRemote && (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) == 0;
+  if (!is_user_mapping || role == Role::mixed) return;
+  // Stock's verbs would register the range anew for each mapping, which takes milliseconds.
+  static const bool has_verbs = access("/dev/infiniband", F_OK) == 0;
+  static std::array<std::atomic<void*>, 1021> seen;
+  const bool is_new =
+      seen[reinterpret_cast<std::uintptr_t>(address) % seen.size()].exchange(address) != address;
+  if (is_new || role == Role::all || !has_verbs) ucx::uncache(address, length);
+}
+
+}  // namespace
 
 Domain::Domain(const Settings& settings, Role role, std::unique_ptr<md::Nic> nic, md::CacheLimits limits)
     : role_(role), nic_(std::move(nic)), registry_(settings, nic_.get(), limits) {}
@@ -21,7 +43,8 @@ void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
     attributes.alloc_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   }
   // Whichever GPUs this process has: both sides of a connection must choose their lanes alike.
-  attributes.reg_mem_types = md::gpu_memory_types() | (role_ != Role::gpu ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
+  attributes.reg_mem_types =
+      md::gpu_memory_types() | (role_ != Role::gpu ? UCS_BIT(UCS_MEMORY_TYPE_HOST) : 0);
   attributes.cache_mem_types = attributes.reg_mem_types;
   attributes.access_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   attributes.rkey_packed_size = md::RemoteKey::kPackedSize;
@@ -31,6 +54,7 @@ void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
 Result<uct_mem_h> Domain::register_memory(void* address, std::size_t length, std::uint64_t flags) {
   const auto registration = registry_.add(address, length, flags);
   SKUA_TRY(registration);
+  keep_apart_from_cache(address, length, flags, role_);
   return static_cast<uct_mem_h>(*registration);
 }
 

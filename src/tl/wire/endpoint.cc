@@ -30,6 +30,8 @@ ucs_status_t Endpoint::pending_add(uct_pending_req_t* request, unsigned /*flags*
 }
 
 void Endpoint::pending_purge(uct_pending_purge_callback_t callback, void* argument) {
+  if (pending_.empty()) return;
+  const ucx::WorkerLock::Guard guard(wire().lock());
   // A callback may queue its request here again.
   for (Queue<Pending> purged = std::exchange(pending_, {}); !purged.empty();) {
     uct_pending_req_t* request = purged.pop().request;
@@ -47,15 +49,20 @@ void Endpoint::fail(const Error& error) {
 }
 
 void Endpoint::destroy() {
-  destroyed_ = true;
-  pending_ = {};
-  const bool used = link_ != nullptr || listed_ || has_staged_;
-  cancel();
-  // One that was never used may be destroyed on UCP's asynchronous thread.
-  if (!used) {
+  // One that was never used may be destroyed on UCP's asynchronous thread, which must not wait for the lock.
+  std::unique_lock unlisted(wire().endpoints_mutex_);
+  wire().endpoints_.erase(this);
+  unlisted.unlock();
+  if (!had_link_ && !has_staged_ && link_ == nullptr && !listed_) {
+    destroyed_ = true;
+    close(UCS_ERR_CANCELED);
     delete this;
     return;
   }
+  const ucx::WorkerLock::Guard guard(wire().lock());
+  destroyed_ = true;
+  pending_ = {};
+  close_now();
   wire().forget_staging(*this);
   wire().attend_to(*this);
 }
@@ -74,26 +81,31 @@ void Endpoint::update_hold() {
 }
 
 Result<md::Access> Endpoint::access_to(const uct_iov_t& iov) {
-  if (iov.memh == UCT_MEM_HANDLE_NULL) {
-    return skua::fail(UCS_ERR_INVALID_PARAM, "a zero-copy buffer has no memory handle");
-  }
-  if (iov.count > 1 && iov.stride != iov.length) {
-    return skua::fail(UCS_ERR_UNSUPPORTED, "a zero-copy buffer must be contiguous");
-  }
-  auto access =
-      wire().registry().access(*static_cast<md::Registration*>(iov.memh),
-                               reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count);
-  if (!access && link_ != nullptr) wire().engine_for(*this).complain(*link_, access.error());
+  auto access = [&]() -> Result<md::Access> {
+    if (iov.memh == UCT_MEM_HANDLE_NULL) {
+      return skua::fail(UCS_ERR_INVALID_PARAM, "a zero-copy buffer has no memory handle");
+    }
+    if (iov.count > 1 && iov.stride != iov.length) {
+      return skua::fail(UCS_ERR_UNSUPPORTED, "a zero-copy buffer must be contiguous");
+    }
+    return wire().registry().access(*static_cast<md::Registration*>(iov.memh),
+                                    reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count);
+  }();
+  if (!access) wire().engine_for(*this).refuse(*link_, origin_, access.error());
   return access;
+}
+
+transfer::RemoteBuffer Endpoint::remote_buffer(std::uint64_t address, uct_rkey_t key) {
+  return {*link_, origin_, address, md::RemoteKey(key)};
 }
 
 ucs_status_t Endpoint::stage(bool is_put, const uct_iov_t& iov, const md::Access& access,
                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
   const transfer::LocalBuffer here{reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count,
                                    access};
-  const transfer::RemoteBuffer there{remote, md::RemoteKey(key)};
   transfer::Engine& engine = wire().engine_for(*this);
-  return is_put ? engine.put(*link_, here, there, completion) : engine.get(*link_, here, there, completion);
+  return is_put ? engine.put(here, remote_buffer(remote, key), completion)
+                : engine.get(here, remote_buffer(remote, key), completion);
 }
 
 ucs_status_t Endpoint::stage_put_short(const void* buffer, unsigned length, std::uint64_t remote,
@@ -111,29 +123,92 @@ ucs_status_t Endpoint::stage_put_short(const void* buffer, unsigned length, std:
 
 ssize_t Endpoint::stage_put_bcopy(uct_pack_callback_t pack, void* argument, std::uint64_t remote,
                                   uct_rkey_t key) {
-  return wire().engine_for(*this).put_packed(*link_, pack, argument, {remote, md::RemoteKey(key)});
+  return wire().engine_for(*this).put_packed(pack, argument, remote_buffer(remote, key));
 }
 
 ucs_status_t Endpoint::stage_get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
                                        std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
   if (length > transfer::kMaxBuffered) return log::report(too_long("get", length, transfer::kMaxBuffered));
   if (length == 0) return UCS_OK;
-  return wire().engine_for(*this).get_unpacked(*link_, unpack, argument, length, {remote, md::RemoteKey(key)},
+  return wire().engine_for(*this).get_unpacked(unpack, argument, length, remote_buffer(remote, key),
                                                completion);
 }
 
-ucs_status_t Endpoint::flush_staged() {
+ucs_status_t Endpoint::start_atomic(unsigned opcode, transfer::Atomic atomic, void* result,
+                                    std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
+  if (opcode >= UCT_ATOMIC_OP_LAST) return UCS_ERR_UNSUPPORTED;
+  if (remote % atomic.size != 0) {
+    return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "an atomic's address {:#x} is not aligned", remote));
+  }
+  if (const ucs_status_t status = admit_connected(); status != UCS_OK) return status;
+  atomic.operation = opcode;
+  const ucs_status_t status =
+      wire().engine_for(*this).atomic(atomic, result, remote_buffer(remote, key), completion);
+  return status == UCS_INPROGRESS && result == nullptr ? UCS_OK : status;
+}
+
+ucs_status_t Endpoint::atomic32_post(unsigned opcode, std::uint32_t value, std::uint64_t remote,
+                                     uct_rkey_t key) {
+  return atomic32_fetch(opcode, value, nullptr, remote, key, nullptr);
+}
+
+ucs_status_t Endpoint::atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote,
+                                     uct_rkey_t key) {
+  return atomic64_fetch(opcode, value, nullptr, remote, key, nullptr);
+}
+
+ucs_status_t Endpoint::atomic32_fetch(unsigned opcode, std::uint32_t value, std::uint32_t* result,
+                                      std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
+  return start_atomic(opcode, {.size = sizeof value, .operand = value}, result, remote, key, completion);
+}
+
+ucs_status_t Endpoint::atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
+                                      std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
+  return start_atomic(opcode, {.size = sizeof value, .operand = value}, result, remote, key, completion);
+}
+
+ucs_status_t Endpoint::atomic_cswap32(std::uint32_t compare, std::uint32_t swap, std::uint64_t remote,
+                                      uct_rkey_t key, std::uint32_t* result, uct_completion_t* completion) {
+  return start_atomic(UCT_ATOMIC_OP_CSWAP, {.size = sizeof swap, .operand = swap, .compare = compare}, result,
+                      remote, key, completion);
+}
+
+ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote,
+                                      uct_rkey_t key, std::uint64_t* result, uct_completion_t* completion) {
+  return start_atomic(UCT_ATOMIC_OP_CSWAP, {.size = sizeof swap, .operand = swap, .compare = compare}, result,
+                      remote, key, completion);
+}
+
+ucs_status_t Endpoint::flush_staged(uct_completion_t* completion) {
   if (const ucs_status_t status = admit(); status != UCS_OK) return status;
-  if (is_staging()) return UCS_ERR_NO_RESOURCE;
-  return link_ != nullptr ? link_->take_unreported_error() : UCS_OK;
+  if (is_staging() || wire().deferred_.has_completions()) return UCS_ERR_NO_RESOURCE;
+  const ucs_status_t status = origin_.take_error();
+  // In UCP, another lane's completion would overwrite a status that is only returned.
+  if (completion != nullptr) uct_completion_update_status(completion, status);
+  return status;
 }
 
 ucs_status_t Endpoint::cancel() {
   if (failure_ == UCS_OK) failure_ = UCS_ERR_CANCELED;
   reported_ = true;
   update_hold();
-  close(failure_);
+  if (!stop_copying()) return UCS_ERR_NO_RESOURCE;
+  close_now();
   return UCS_OK;
+}
+
+// A copy within a GPU may be waiting behind the application's kernels, and closing would wait for it.
+bool Endpoint::stop_copying() {
+  if (origin_.copies != 0) wire().engine().stop(*link_, &origin_, failure_);
+  return origin_.copies == 0;
+}
+
+void Endpoint::close_now() {
+  if (failure_ == UCS_OK) failure_ = UCS_ERR_CANCELED;
+  reported_ = true;
+  update_hold();
+  wire().deferred_.run_completions();
+  close(failure_);
 }
 
 void Endpoint::fence_staged() {
@@ -143,6 +218,8 @@ void Endpoint::fence_staged() {
 
 unsigned Endpoint::attend() {
   if (failure_ == UCS_OK || reported_) return dispatch_pending();
+  if (!stop_copying()) return 0;
+  const bool loses_transfers = is_staging();
   close(failure_);
   reported_ = true;
   if (destroyed_) return 1;
@@ -150,6 +227,7 @@ unsigned Endpoint::attend() {
   const bool ordinary = failure_ == UCS_ERR_CONNECTION_RESET;
   const std::string cause = std::move(failure_cause_);
   const bool handled = wire().report_failure(*this, failure_);
+  if (loses_transfers && !handled) wire().engine().keep_error(failure_);
   log::at(ordinary && handled ? log::Level::diag : log::Level::error, "{}", cause);
   return 1;
 }

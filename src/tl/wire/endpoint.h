@@ -11,8 +11,8 @@ namespace skua::wire {
 
 class Interface;
 
-// What the endpoints of all wires do alike: the pending queue, the staged forms of put and get, their order
-// under flush and fence, and failure. UCP may create one on its asynchronous thread while the worker
+// What the endpoints of all wires do alike: the pending queue, the operations that the engine carries, their
+// order under flush and fence, and failure. UCP may create one on its asynchronous thread while the worker
 // progresses, so a constructor leaves the interface's state alone.
 class Endpoint : public ucx::Endpoint {
  public:
@@ -24,6 +24,19 @@ class Endpoint : public ucx::Endpoint {
 
   ucs_status_t pending_add(uct_pending_req_t* request, unsigned flags);
   void pending_purge(uct_pending_purge_callback_t callback, void* argument);
+
+  ucs_status_t atomic32_post(unsigned opcode, std::uint32_t value, std::uint64_t remote, uct_rkey_t key);
+  ucs_status_t atomic64_post(unsigned opcode, std::uint64_t value, std::uint64_t remote, uct_rkey_t key);
+  ucs_status_t atomic32_fetch(unsigned opcode, std::uint32_t value, std::uint32_t* result,
+                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
+  ucs_status_t atomic64_fetch(unsigned opcode, std::uint64_t value, std::uint64_t* result,
+                              std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
+  ucs_status_t atomic_cswap32(std::uint32_t compare, std::uint32_t swap, std::uint64_t remote, uct_rkey_t key,
+                              std::uint32_t* result, uct_completion_t* completion);
+  ucs_status_t atomic_cswap64(std::uint64_t compare, std::uint64_t swap, std::uint64_t remote, uct_rkey_t key,
+                              std::uint64_t* result, uct_completion_t* completion);
+
+  transfer::Origin& origin() { return origin_; }
 
   // Ends the endpoint. The next progress calls close(), and then tells the user.
   void fail(const Error& error);
@@ -40,6 +53,10 @@ class Endpoint : public ucx::Endpoint {
 
   // Null until the first operation, at which a wire sets it. It may be null again after close().
   transfer::Link* link_ = nullptr;
+  bool had_link_ = false;  // for a wire that clears it
+
+  // admit(), and at the first operation the wire's start of a connection.
+  virtual ucs_status_t admit_connected() = 0;
 
   // Stops the wire, and completes all that is under way with `status`. May be called more than once.
   virtual void close(ucs_status_t status) = 0;
@@ -52,13 +69,14 @@ class Endpoint : public ucx::Endpoint {
   ucs_status_t stage_get_bcopy(uct_unpack_callback_t unpack, void* argument, std::size_t length,
                                std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
 
-  // How this side reaches `iov`, which is not empty. An error is to be logged and returned.
+  // How this side reaches `iov`, which is not empty. An error has been logged, and is to be returned.
   Result<md::Access> access_to(const uct_iov_t& iov);
 
   // The staged half of a flush without UCT_FLUSH_FLAG_CANCEL: the wire's own half follows on UCS_OK.
-  ucs_status_t flush_staged();
+  ucs_status_t flush_staged(uct_completion_t* completion);
 
-  // A flush with UCT_FLUSH_FLAG_CANCEL. The endpoint is then good only to be destroyed.
+  // A flush with UCT_FLUSH_FLAG_CANCEL. The endpoint is then good only to be destroyed. It finds no
+  // resources while the GPU is still copying for the endpoint.
   ucs_status_t cancel();
 
   // Holds every later operation until the staged ones have landed.
@@ -75,12 +93,18 @@ class Endpoint : public ucx::Endpoint {
   };
 
   ucs_status_t admit_slowly();
+  transfer::RemoteBuffer remote_buffer(std::uint64_t address, uct_rkey_t key);
+  ucs_status_t start_atomic(unsigned opcode, transfer::Atomic atomic, void* result, std::uint64_t remote,
+                            uct_rkey_t key, uct_completion_t* completion);
+  bool stop_copying();
+  void close_now();
   void update_hold();
-  bool is_staging() const { return link_ != nullptr && link_->has_transfers(); }
+  bool is_staging() const { return origin_.transfers != 0; }
   unsigned attend();
   unsigned dispatch_pending();
 
   const std::uint64_t peer_;
+  transfer::Origin origin_;
   bool held_ = false;
   bool fenced_ = false;
   bool dispatching_ = false;

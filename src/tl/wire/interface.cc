@@ -1,6 +1,7 @@
 #include "tl/wire/interface.h"
 
 #include <algorithm>
+#include <thread>
 
 namespace skua::wire {
 namespace {
@@ -12,6 +13,11 @@ constexpr std::chrono::microseconds kLongestNap = 2ms;
 constexpr std::chrono::microseconds kStalledNap = 1ms;  // room on a wire may come without an event
 constexpr unsigned kPollsOfBusyWorker = 16;
 
+// Beyond this many bytes of messages for a worker that is away, its peers wait for room on the wire.
+constexpr std::size_t kMostDeferredBytes = std::size_t{4} << 20;
+
+constexpr std::chrono::milliseconds kWaitInFlush = 25ms;
+
 }  // namespace
 
 Error too_long(const char* operation, std::size_t length, std::size_t limit) {
@@ -22,18 +28,66 @@ Error too_long(const char* operation, std::size_t length, std::size_t limit) {
 Interface::Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path,
                      Events events, transfer::PoolSource pool)
     : ucx::Interface(arguments, data_path),
+      shared_(Worker::of(worker, registry().settings())),
       events_(std::move(events)),
-      engine_(registry(), counters_, std::move(pool)) {}
+      engine_(registry(), counters_, std::move(pool)) {
+  share_lock(shared_->lock());
+  // Until there is a connection the responder listens, and a job on host memory pays nothing for this wire.
+  if (shared_->has_responder()) progress_only_when_kept();
+}
+
+void Interface::activate() {
+  const ucx::WorkerLock::Guard guard(lock());
+  shared_->add(*this);
+}
+
+void Interface::destroy() {
+  const std::shared_ptr<Worker> shared = shared_;
+  const ucx::WorkerLock::Guard guard(lock());
+  shared->remove(*this);
+  delete this;
+}
+
+void Interface::advertise_atomics(uct_iface_attr_t& attributes) {
+  constexpr std::uint64_t kAll = UCS_MASK(UCT_ATOMIC_OP_LAST);
+  constexpr std::uint64_t kPosted = kAll & ~(UCS_BIT(UCT_ATOMIC_OP_SWAP) | UCS_BIT(UCT_ATOMIC_OP_CSWAP));
+  attributes.cap.atomic32 = attributes.cap.atomic64 = {kPosted, kAll};
+}
+
+unsigned Interface::progress_deferring() {
+  const ucx::DeferredCalls::Scope scope(deferred_, *this);
+  const unsigned count = progress();
+  if (!deferred_.empty() || (count != 0 && !attention_.empty())) events_.signal_worker(true);
+  return count;
+}
+
+unsigned Interface::run_deferred() {
+  events_.signal_worker(false);
+  return deferred_.run(*this);
+}
+
+bool Interface::has_deferred_too_much() const { return deferred_.message_bytes() > kMostDeferredBytes; }
+
+bool Interface::arm_responder() {
+  const ucx::DeferredCalls::Scope scope(deferred_, *this);
+  events_.clear_timer();
+  // The timer that the worker has set for these may be the one that was just cleared.
+  if (!attention_.empty()) events_.signal_worker(true);
+  if (!prepare_to_sleep(UCT_EVENT_SEND_COMP | UCT_EVENT_RECV)) return false;
+  if (engine_.has_work()) events_.wake_within(kStalledNap);
+  return true;
+}
 
 unsigned Interface::follow_up(unsigned count) {
   stirred_ = engine_.has_work() || !attention_.empty();
   if (stirred_) {
     due_ = false;
     count += engine_.progress();
-    if (!attention_.empty()) count += run_attention();
+    flush_gave_up_ &= engine_.has_transfers();
+    if (!attention_.empty() && !is_deferring()) count += run_attention();
     due_ |= count != 0;
   }
-  if (progress_enabled()) [[likely]]
+  if (progress_enabled() || is_deferring()) [[likely]]
     return count;
 
   // UCP believes that we are armed, and may go to sleep without asking.
@@ -46,7 +100,8 @@ ucs_status_t Interface::arm(unsigned events) {
   events_.clear_timer();
   if (!progress_enabled()) return arm_unattended(events);
   // What can go on at once must not wait for the timer.
-  if (is_due() || engine_.is_running() || !prepare_to_sleep(events)) return UCS_ERR_BUSY;
+  if (!deferred_.empty() || is_due() || engine_.is_running() || !prepare_to_sleep(events))
+    return UCS_ERR_BUSY;
   if (engine_.has_work() || !attention_.empty()) events_.wake_within(kStalledNap);
   return UCS_OK;
 }
@@ -64,20 +119,30 @@ ucs_status_t Interface::arm_unattended(unsigned events) {
   return UCS_OK;
 }
 
+// A worker's flush in UCP takes an error only from its first calls, and drops those of the endpoints that it
+// then flushes. So the transfers under way get a short while to end before the first answer.
+bool Interface::prepare_flush() {
+  if (!engine_.has_transfers() || flush_gave_up_ || process_.inherited()) return false;
+  const auto deadline = std::chrono::steady_clock::now() + kWaitInFlush;
+  while (engine_.has_transfers() && !flush_gave_up_) {
+    if (progress_deferring() != 0) continue;
+    flush_gave_up_ = std::chrono::steady_clock::now() > deadline || has_deferred_too_much();
+    std::this_thread::yield();
+  }
+  return !deferred_.empty();
+}
+
 ucs_status_t Interface::flush(unsigned /*flags*/) {
-  const bool busy =
-      std::ranges::any_of(staging_, [](const Endpoint* endpoint) { return endpoint->is_staging(); });
-  if (busy) return UCS_INPROGRESS;
+  if (const ucs_status_t status = engine_.take_error(); status != UCS_OK) {
+    for (Endpoint* endpoint : staging_) endpoint->origin_.take_error();
+    return status;
+  }
+  if (engine_.has_transfers() || deferred_.has_completions()) return UCS_INPROGRESS;
   // UCP takes its worker for flushed once the interfaces are, so its queued requests count as under way.
   const auto has_queued = [](const Endpoint* endpoint) {
     return !endpoint->pending_.empty() && !endpoint->reported_ && !endpoint->destroyed_;
   };
-  if (!attending_.empty() || std::ranges::any_of(attention_, has_queued)) return UCS_INPROGRESS;
-  for (Endpoint* endpoint : staging_) {
-    if (endpoint->link_ == nullptr || endpoint->failure_ != UCS_OK) continue;
-    if (const ucs_status_t status = endpoint->link_->take_unreported_error(); status != UCS_OK) return status;
-  }
-  return UCS_OK;
+  return attending_.empty() && std::ranges::none_of(attention_, has_queued) ? UCS_OK : UCS_INPROGRESS;
 }
 
 ucs_status_t Interface::fence() {
@@ -85,9 +150,9 @@ ucs_status_t Interface::fence() {
   return UCS_OK;
 }
 
-void Interface::fail_endpoints_to(std::uint64_t peer, const Error& complaint) {
+void Interface::fail_endpoints_to(std::uint64_t peer, const Error& notice) {
   const Error error =
-      fail(complaint.status, "a peer could not complete a transfer with this process: {}", complaint.message);
+      fail(notice.status, "a peer could not complete a transfer with this process: {}", notice.message);
   const std::lock_guard lock(endpoints_mutex_);
   for (Endpoint* endpoint : endpoints_) {
     if (endpoint->peer() == peer) endpoint->fail(error);
@@ -103,6 +168,7 @@ void Interface::shut_down() {
 transfer::Engine& Interface::engine_for(Endpoint& endpoint) {
   if (!endpoint.has_staged_) endpoint.has_staged_ = staging_.insert(&endpoint).second;
   due_ = true;
+  shared_->wake_responder();
   return engine();
 }
 
@@ -113,6 +179,7 @@ void Interface::attend_to(Endpoint& endpoint) {
   if (endpoint.listed_) return;
   attention_.push_back(&endpoint);
   endpoint.listed_ = true;
+  shared_->engage();
   if (!progress_enabled()) events_.wake_within(kShortestNap);
 }
 

@@ -12,12 +12,13 @@
 #include "tl/wire/domain.h"
 #include "tl/wire/endpoint.h"
 #include "tl/wire/events.h"
+#include "tl/wire/worker.h"
 
 namespace skua::wire {
 
 Error too_long(const char* operation, std::size_t length, std::size_t limit);
 
-// What the interfaces of all wires do alike: they run the staging engine and the pending queues, and see to
+// What the interfaces of all wires do alike: they run the transfer engine and the pending queues, and see to
 // it that a worker which only sleeps, or which UCP does not progress, still serves its peers.
 class Interface : public ucx::Interface {
  public:
@@ -25,6 +26,8 @@ class Interface : public ucx::Interface {
   Interface(const ucx::InterfaceArguments& arguments, const uct_iface_ops_t& data_path, Events events,
             transfer::PoolSource pool);
 
+  void activate() final;
+  void destroy() final;
   int event_fd() const final { return events_.fd(); }
   ucs_status_t arm(unsigned events) final;
 
@@ -32,20 +35,38 @@ class Interface : public ucx::Interface {
   ucs_status_t flush(unsigned flags) override;
   ucs_status_t fence() override;
 
-  // For Link::peer_complained().
-  void fail_endpoints_to(std::uint64_t peer, const Error& complaint);
+  // For Link::take_error_notice().
+  void fail_endpoints_to(std::uint64_t peer, const Error& notice);
 
   // Not to be kept: progress looks at the engine only after this has been called.
   transfer::Engine& engine() {
     stirred_ = true;
     return engine_;
   }
+  bool has_mappings() { return engine_.has_mappings(); }
   Counters& counters() { return counters_; }
   Events& events() { return events_; }
   Domain& domain() const { return *static_cast<Domain*>(md); }
   md::Registry& registry() const { return domain().registry(); }
 
+  Worker& shared() const { return *shared_; }
+
+  // For the Worker.
+  void engage() { ucx::Interface::keep_progressing(true); }
+  unsigned progress_deferring();
+  unsigned run_deferred();
+  bool has_deferred_too_much() const;
+  bool is_copying() const { return engine_.is_running(); }
+  bool arm_responder();
+
  protected:
+  // The atomics that the engine serves, on every kind of memory.
+  static void advertise_atomics(uct_iface_attr_t& attributes);
+
+  void keep_progressing(bool keep) {
+    if (keep) shared_->engage();
+  }
+
   // A wire's progress() handles what has arrived or completed, and ends with this. A wire calls
   // keep_progressing() while it has connections, and makes a descriptor in events() readable for the first.
   unsigned finish_progress(unsigned handled) {
@@ -60,6 +81,8 @@ class Interface : public ucx::Interface {
  private:
   friend class Endpoint;
 
+  unsigned resume() final { return shared_->resume(); }
+  bool prepare_flush() final;
   transfer::Engine& engine_for(Endpoint& endpoint);
   void forget_staging(Endpoint& endpoint);
   void attend_to(Endpoint& endpoint);
@@ -67,6 +90,10 @@ class Interface : public ucx::Interface {
   unsigned run_attention();
   bool is_due() const { return due_ && (engine_.has_work() || !attention_.empty()); }
   ucs_status_t arm_unattended(unsigned events);
+
+  std::shared_ptr<Worker> shared_;
+  ucx::DeferredCalls deferred_;
+  ProcessMark process_;
 
   std::mutex endpoints_mutex_;  // see Endpoint
   std::unordered_set<Endpoint*> endpoints_;
@@ -79,6 +106,7 @@ class Interface : public ucx::Interface {
   std::unordered_set<Endpoint*> staging_;  // have used the engine
   bool stirred_ = false;                   // the engine or an endpoint may have work
   bool due_ = false;                       // work has come, or got on, since progress last found it stuck
+  bool flush_gave_up_ = false;             // waiting for transfers that have still not ended
 
   // While UCP has not enabled progress:
   bool worked_lately_ = false;

@@ -47,7 +47,10 @@ class ModelGpu::Queue final : public md::CopyQueue {
     std::vector<md::Copy>& batch = batches_.front();
     std::swap(batch[choice % batch.size()], batch.back());
     const md::Copy copy = batch.back();
-    broken_ = !get().copy({}, direction_, copy.host, copy.device, copy.length);
+    const bool within = copy.host == nullptr;
+    broken_ = (within && get().broken_byte - copy.host_on_gpu < copy.length) ||
+              !get().copy({}, direction_, within ? get().bytes_at(copy.host_on_gpu, copy.length) : copy.host,
+                          copy.device, copy.length);
     batch.pop_back();
     if (!batch.empty()) return;
     batches_.pop_front();
@@ -101,6 +104,8 @@ void ModelGpu::reset() {
   blocks_.clear();
   pinning_fails = false;
   copies_until_failure = -1;
+  broken_byte = 0;
+  is_full = false;
   batches = 0;
 }
 
@@ -140,9 +145,22 @@ Result<std::unique_ptr<md::CopyQueue>> ModelGpu::create_queue(const md::Allocati
   return std::unique_ptr<md::CopyQueue>(std::make_unique<Queue>(direction));
 }
 
+Result<std::unique_ptr<md::CopyQueue>> ModelGpu::create_device_queue(const md::Allocation& destination,
+                                                                     const md::Allocation& /*source*/) {
+  return create_queue(destination, md::Direction::to_device);
+}
+
+Result<std::unique_ptr<md::Mapping>> ModelGpu::allocate_shareable(const md::Allocation& /*user*/,
+                                                                  std::size_t length) {
+  if (is_full) return fail(UCS_ERR_NO_MEMORY, "the model GPU is full");
+  auto memory = std::make_unique<md::Mapping>();
+  memory->address = map(length);
+  return memory;
+}
+
 Result<> ModelGpu::copy(const md::Allocation& /*allocation*/, md::Direction direction, void* host,
                         std::uintptr_t device, std::size_t length) {
-  if (copies_until_failure >= 0 && copies_until_failure-- == 0)
+  if (broken_byte - device < length || (copies_until_failure >= 0 && copies_until_failure-- == 0))
     return fail(UCS_ERR_IO_ERROR, "the model GPU failed");
   void* on_gpu = bytes_at(device, length);
   const bool to_device = direction == md::Direction::to_device;
@@ -164,12 +182,16 @@ Result<std::unique_ptr<md::NicMemory>> ModelNic::register_dmabuf(const md::Dmabu
 }
 
 Result<std::unique_ptr<md::NicMemory>> ModelNic::add(std::uintptr_t address, std::size_t length) {
+  if (while_registering) while_registering();
   std::size_t in_bar = length;
   for (const auto& [key, region] : regions) in_bar += region.allocation != 0 ? region.length : 0;
   if (id_at(address) != 0 && in_bar > bar_bytes) return system_failure("ibv_reg_dmabuf_mr", ENOMEM);
 
   struct Memory : md::NicMemory {
-    ~Memory() override { nic->regions.erase(local_key); }
+    ~Memory() override {
+      nic->regions.erase(local_key);
+      ++nic->deregistrations;
+    }
     ModelNic* nic = nullptr;
   };
   auto memory = std::make_unique<Memory>();

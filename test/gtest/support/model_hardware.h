@@ -1,7 +1,9 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <random>
@@ -32,6 +34,8 @@ class ModelGpu final : public md::Runtime {
 
   bool pinning_fails = false;
   int copies_until_failure = -1;
+  std::uintptr_t broken_byte = 0;  // every copy that touches it fails
+  bool is_full = false;
   std::size_t batches = 0;
 
   std::string driver_version() const override { return "model"; }
@@ -47,6 +51,10 @@ class ModelGpu final : public md::Runtime {
                                                std::size_t length) override;
   Result<std::unique_ptr<md::CopyQueue>> create_queue(const md::Allocation& user,
                                                       md::Direction direction) override;
+  Result<std::unique_ptr<md::CopyQueue>> create_device_queue(const md::Allocation& destination,
+                                                             const md::Allocation& source) override;
+  Result<std::unique_ptr<md::Mapping>> allocate_shareable(const md::Allocation& user,
+                                                          std::size_t length) override;
   Result<> copy(const md::Allocation& allocation, md::Direction direction, void* host, std::uintptr_t device,
                 std::size_t length) override;
 
@@ -91,6 +99,8 @@ class ModelNic final : public md::Nic {
   bool takes_dmabuf = true;
   bool has_peermem = false;
   bool takes_host = true;
+  std::function<void()> while_registering;
+  std::atomic<int> deregistrations = 0;
 
  private:
   Result<std::unique_ptr<md::NicMemory>> add(std::uintptr_t address, std::size_t length);

@@ -108,30 +108,46 @@ TEST(Formats, RcPortsReachOnlyTheirOwnKindOfNetwork) {
   EXPECT_FALSE(port_at(roce_v2, "::ffff:192.0.2.1").reaches(port_at(roce_v2, "2001:db8::1")));
 }
 
-TEST(Formats, StagingMessages) {
+TEST(Formats, EngineMessages) {
   using transfer::Message;
   std::array<std::byte, transfer::kMaxMessageSize> room{};
+  transfer::SharedAllocation shared;
   const auto encoded = [&](const Message& message) { return std::span(room).first(encode(message, room)); };
+  const auto decode = [&](std::span<const std::byte> bytes) { return transfer::decode(bytes, shared); };
+  const auto expect_format = [&](const Message& message, const std::string& format) {
+    EXPECT_EQ(hex(encoded(message)), format);
+    EXPECT_EQ(*decode(encoded(message)), message);
+    expect_only_whole(encoded(message), 0, decode);
+  };
 
   Message request{Message::Kind::read, 0x01020304,       0x1000, 0x0a0b,
-                  0x1122334455667788,  {0x2000, 0xccdd}, true};
-  EXPECT_EQ(hex(encoded(request)),
-            "01020100040302010b0a00000000000088776655443322110020000000000000ddcc000000100000");
-  EXPECT_EQ(*transfer::decode(encoded(request)), request);
-  expect_only_whole(encoded(request), 0, transfer::decode);
-  for (const std::size_t length : {std::size_t{0}, transfer::kMaxFragment + 1}) {
+                  0x1122334455667788,  {0x2000, 0xccdd}, true,   9};
+  expect_format(request,
+                "02020100040302010b0a00000000000088776655443322110020000000000000ddcc000000100000"
+                "0900000000000000");
+  for (const std::size_t length : {std::size_t{0}, transfer::kMaxRelayFragment + 1}) {
     request.length = length;
-    EXPECT_FALSE(transfer::decode(encoded(request)));
+    EXPECT_FALSE(decode(encoded(request)));
   }
+  expect_format(
+      {.kind = Message::Kind::atomic, .token = 1, .address = 2, .atomic = {UCT_ATOMIC_OP_CSWAP, 4, 3, 4}},
+      "020500000000000001000000000000000200000000000000030000000000000004000000000000000504");
+  EXPECT_FALSE(decode(encoded({.kind = Message::Kind::atomic, .atomic = {.size = 2}})));
+  expect_format({.tag = 7, .value = 8}, "02030000070000000800000000000000");
+  expect_format({.kind = Message::Kind::map, .token = 1, .address = 2},
+                "020600000000000001000000000000000200000000000000");
+  shared = {1, 2, 3, 4, true, {std::byte{5}}};
+  expect_format({.kind = Message::Kind::mapping, .shared = &shared},
+                "020701000000000001000000000000000200000000000000030000000400000005" + std::string(254, '0'));
 
-  const Message reply{.tag = 7, .status = UCS_ERR_IO_ERROR, .cause = "no\n"};
-  EXPECT_EQ(hex(encoded(reply)), "01030003070000006e6f0a");
-  EXPECT_EQ(error_in(*transfer::decode(encoded(reply))).message, "no?");
-  EXPECT_FALSE(transfer::decode(encoded({.status = UCS_ERR_NO_RESOURCE})));
-  EXPECT_FALSE(transfer::decode(encoded({.kind = Message::Kind::complaint})));
+  const Message refusal{.tag = 7, .status = UCS_ERR_IO_ERROR, .cause = "no\n"};
+  EXPECT_EQ(hex(encoded(refusal)), "02030003070000006e6f0a");
+  EXPECT_EQ(error_in(*decode(encoded(refusal))).message, "no?");
+  EXPECT_FALSE(decode(encoded({.status = UCS_ERR_NO_RESOURCE})));
+  EXPECT_FALSE(decode(encoded({.kind = Message::Kind::error_notice})));
   const std::string essay(1000, 'x');
-  EXPECT_TRUE(transfer::decode(
-      encoded({.kind = Message::Kind::complaint, .status = UCS_ERR_IO_ERROR, .cause = essay})));
+  EXPECT_TRUE(
+      decode(encoded({.kind = Message::Kind::error_notice, .status = UCS_ERR_IO_ERROR, .cause = essay})));
 }
 
 TEST(Formats, SharedMemoryAddressesAndNotices) {
@@ -195,16 +211,15 @@ TEST_F(Ring, RefusesARecordThatRunsPastItsEnd) {
 }
 
 TEST(PoolAllocator, RandomBlocksNeverOverlapAndAllComeBack) {
-  constexpr std::size_t kStart = 32 << 10;
-  constexpr std::size_t kSize = (3 << 20) - kStart;
-  transfer::PoolAllocator allocator(kStart, kSize);
+  constexpr std::size_t kSize = (3 << 20) - (32 << 10);
+  transfer::PoolAllocator allocator(kSize);
   std::map<std::size_t, std::size_t> taken;
   std::mt19937 random(1);
   for (int step = 0; step < 20'000; ++step) {
     const std::size_t length = 1 + random() % (std::size_t{2} << random() % 20);
     if (const auto offset = random() % 3 != 0 ? allocator.take(length) : std::nullopt) {
       const auto after = taken.lower_bound(*offset);
-      ASSERT_TRUE(*offset >= kStart && *offset + length <= kStart + kSize);
+      ASSERT_LE(*offset + length, kSize);
       ASSERT_EQ(*offset % transfer::PoolAllocator::block_size(length), 0);
       ASSERT_TRUE(after == taken.end() || *offset + length <= after->first);
       ASSERT_TRUE(after == taken.begin() || std::prev(after)->first + std::prev(after)->second <= *offset);
@@ -216,7 +231,7 @@ TEST(PoolAllocator, RandomBlocksNeverOverlapAndAllComeBack) {
   }
   for (const auto& [offset, length] : taken) allocator.give_back(offset, length);
   EXPECT_EQ(allocator.free_bytes(), kSize);
-  EXPECT_EQ(allocator.take(1 << 20), 1 << 20);
+  EXPECT_EQ(allocator.take(1 << 20), 0);
 }
 
 }  // namespace

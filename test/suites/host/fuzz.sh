@@ -5,10 +5,13 @@ source "$(dirname "$0")/../lib.sh"
 
 # A function seed_NAME writes the inputs that NAME starts from.
 seed_formats() {
-    printf '\1\1\0\0%032d\1\0\0\0' 0 >write-request
-    printf '\1\2\1\0%032d\1\0\0\0' 0 >read-request
-    printf '\1\3\0\0%04d' 0 >reply
-    printf '\1\4\0\3%04d%s' 0 cause >complaint
+    printf '\2\1\0\0%032d\1\0\0\0%08d' 0 0 >write-request
+    printf '\2\2\1\0%032d\1\0\0\0%08d' 0 0 >read-request
+    printf '\2\3\0\0%012d' 0 >reply
+    printf '\2\4\0\3%04d%s' 0 cause >error-notice
+    printf '\2\5\0\0%036d\1\4' 0 >atomic
+    printf '\2\6\0\0%020d' 0 >map
+    printf '\2\7\1\0%0156d' 0 >mapping
 }
 
 seed_kernel_config() {

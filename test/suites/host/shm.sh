@@ -1,10 +1,16 @@
 #!/bin/bash
-# The staging engine and skua_shm, on the simulated GPUs.
+# The transfer engine and skua_shm, on the simulated GPUs.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
 check_gtest "registry, engine and formats" "$build/transfer_test"
-limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:*/best'
+limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*'
+on_route() { # ROUTE
+    UCX_SKUA_ROUTES=$1,staged limit=240 check_gtest "transfers and faults by $1" with_build --sim cuda,rocm "$build/wire_test" \
+        --gtest_filter='Transport.*:Target.*/gpu:Peers.KilledDuring*/best:Peers.An*/best:Drivers.*_copies'
+}
+on_route relay
+on_route staged
 
 # Each side sees only its own vendor's driver, or none.
 pairing() { # MEMORY PEER_MEMORY
@@ -22,32 +28,33 @@ done
 transfer() { with_build --sim cuda skua_perftest --local -n 3 -w 0 --verify --json --timeout 30 "$@"; }
 chosen() { UCX_TLS=skua_shm,skua_cuda transfer "$@"; }
 
-least_pool() { UCX_SKUA_STAGE_BYTES=64K chosen -t all -m cuda -s 300001; }
-check "the least pool carries every test" least_pool
+least_pool() { UCX_SKUA_ROUTES=$1 UCX_SKUA_RELAY_BYTES=1M UCX_SKUA_STAGE_BYTES=64K chosen -t all -m cuda -s 300001; }
+check "the least host pool carries every test" least_pool staged
+check "the least relay pool carries every test" least_pool relay,staged
 check "sleeping workers carry every test" chosen -t all -m cuda -s 8,3000001 -E sleep
 
 summary() { UCX_SKUA_STATS=y chosen -t ucp_put_bw -m cuda -s 1000; }
-check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=3000 host=[0-9]+ ipc=0 relay=0$' summary
+check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=0 host=[0-9]+ ipc=3000 relay=0$' summary
 
 no_staging() { UCX_SKUA_ROUTES=dmabuf chosen -t "$1" -m cuda -s 1M; }
 for test in tag_bw ucp_put_bw ucp_get; do
     check_fails "$test without the staged route names the cause" 'leaves out staged' no_staging $test
 done
 
-check_output "merely loaded, it takes the GPU traffic" '"staged":3145728,"host":0' transfer -t tag_bw -m cuda -s 1M
+check_output "merely loaded, it takes the GPU traffic" '"staged":0,"host":0,"ipc":3145728' transfer -t tag_bw -m cuda -s 1M
 host_traffic() {
     transfer -t all -m host -s 8,1M >"$scratch/rows"
     (($(grep -c '"staged":0,"host":0,"ipc":0,"relay":0}' "$scratch/rows") == 14))
 }
 check "merely loaded, it takes no host traffic" host_traffic
 beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M; }
-check_output "chosen beside sm, it takes the GPU traffic" '"staged":3145728' beside_sm
+check_output "chosen beside sm, it takes the GPU traffic" '"ipc":3145728' beside_sm
 
 # UCX's own cuda_cpy loads once it finds NVML, and has UCP register a buffer's first VMM chunk only.
 after_cuda_cpy() {
-    UCX_TLS=skua_shm,cuda_copy,skua_cuda LD_LIBRARY_PATH=$build/stage/sim/nvml:$LD_LIBRARY_PATH \
+    UCX_SKUA_ROUTES=relay UCX_TLS=skua_shm,cuda_copy,skua_cuda LD_LIBRARY_PATH=$build/stage/sim/nvml:$LD_LIBRARY_PATH \
         transfer -t tag_bw,ucp_put_bw,ucp_get -m cuda-vmm -s 5M >"$scratch/rows"
-    (($(grep -c '"verified":true.*"staged":15728640' "$scratch/rows") == 3))
+    (($(grep -c '"verified":true.*"relay":15728640' "$scratch/rows") == 3))
 }
 check "beside UCX's cuda_cpy, a buffer may span VMM chunks" after_cuda_cpy
 

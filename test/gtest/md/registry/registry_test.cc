@@ -1,7 +1,10 @@
 #include "md/registry/registry.h"
 
 #include <gtest/gtest.h>
+#include <sys/wait.h>
+
 #include <uct/api/uct.h>
+#include <future>
 
 #include "gtest/support/log_capture.h"
 #include "gtest/support/model_hardware.h"
@@ -171,6 +174,34 @@ TEST_F(Registry, SweepsFreedMemoryFromCacheAndHandles) {
   gpu.unmap(held);
   registry->sweep();
   EXPECT_EQ(nic.regions.size(), 1);
+}
+
+TEST_F(Registry, ServesOtherThreadsWhileTheNicRegisters) {
+  const std::uintptr_t first = gpu.map(4096);
+  md::Registration& known = add(first, 4096);
+  std::future<bool> served;
+  nic.while_registering = [&] {
+    served = std::async(std::launch::async, [&] { return bool(registry->access(known, first, 8)); });
+    EXPECT_EQ(served.wait_for(std::chrono::seconds(10)), std::future_status::ready);
+  };
+  add(gpu.map(4096), 4096);
+  EXPECT_TRUE(served.get());
+}
+
+TEST_F(Registry, AChildsCleanUpLeavesItsParentsSweeperRunning) {
+  registry.emplace(Settings{}, &nic);
+  const std::uintptr_t address = gpu.map(4096);
+  md::Registration& registration = add(address, 4096);
+  const pid_t child = fork();
+  if (child == 0) {
+    registry.reset();
+    _exit(0);
+  }
+  ASSERT_EQ(waitpid(child, nullptr, 0), child);
+  gpu.unmap(address);
+  registry->remove(&registration, false);
+  for (int tenths = 0; tenths < 100 && nic.deregistrations == 0; ++tenths) usleep(100'000);
+  EXPECT_EQ(nic.deregistrations, 1);
 }
 
 TEST_F(Registry, MakesRoomInAFullBar) {

@@ -25,40 +25,6 @@ long requests_for(Work work) {
   return packets_from_a() - before;
 }
 
-TEST_F(Operations, AtomicsAddFetchAndSwapOnHostMemory) {
-  Ends ends;
-  Guarded& remote = ends.buffer(Memory::host, 64);
-  const uct_rkey_t key = ends.b->add(remote).key;
-  const std::uint64_t address = (remote.address() + 7) / 8 * 8;
-  auto& word = *reinterpret_cast<std::uint64_t*>(address);
-  word = 0x0102030405060708;
-  const auto add = [&](std::uint64_t at, uct_rkey_t with) {
-    return ends.insist([&] { return uct_ep_atomic64_post(ends.endpoint, UCT_ATOMIC_OP_ADD, 2, at, with); });
-  };
-  for (int i = 0; i < 200; ++i) ASSERT_EQ(add(address, key), UCS_OK);
-
-  std::uint64_t old = 0;
-  EXPECT_EQ(ends.finish([&](Completion* done) {
-    return uct_ep_atomic64_fetch(ends.endpoint, UCT_ATOMIC_OP_ADD, 5, &old, address, key, done);
-  }),
-            UCS_OK);
-  EXPECT_EQ(old, 0x0102030405060708 + 400);
-  const auto swap = [&](std::uint64_t expected) {
-    return ends.finish([&](Completion* done) {
-      return uct_ep_atomic_cswap64(ends.endpoint, expected, 7, address, key, &old, done);
-    });
-  };
-  EXPECT_EQ(swap(1), UCS_OK);
-  EXPECT_EQ(word, 0x0102030405060708 + 405);
-  EXPECT_EQ(swap(old), UCS_OK);
-  EXPECT_EQ(word, 7);
-
-  EXPECT_EQ(add(address + 1, key), UCS_ERR_INVALID_PARAM);
-  EXPECT_EQ(LogCapture::claim("not aligned"), 1);
-  EXPECT_EQ(add(address, ends.b->add(ends.buffer(Memory::cuda, 64)).key), UCS_ERR_UNSUPPORTED);
-  EXPECT_EQ(LogCapture::claim("only on host memory"), 1);
-}
-
 TEST_F(Operations, ZeroCopyMessagesComeFromAnyMemoryEvenWithoutStaging) {
   set("UCX_SKUA_ROUTES", "dmabuf");
   Ends ends;

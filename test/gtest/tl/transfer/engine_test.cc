@@ -5,6 +5,7 @@
 #include "gtest/support/completion.h"
 #include "gtest/support/log_capture.h"
 #include "gtest/tl/transfer/model_network.h"
+#include "md/gpu/queueing_delay.h"
 #include "memory/pattern.h"
 
 namespace skua::test {
@@ -13,6 +14,8 @@ namespace {
 constexpr std::size_t kKiB = 1024;
 constexpr std::size_t kGuard = 64;
 constexpr std::byte kUntouched{0xa5};
+
+constexpr Route kRoutes[] = {Route::dmabuf, Route::staged, Route::relay, Route::ipc};
 
 enum class Place { host, gpu, unexportable_gpu };
 
@@ -72,12 +75,12 @@ struct Operation {
   ucs_status_t start() {
     transfer::Engine& engine = link.node.engine;
     const transfer::LocalBuffer here{local.address, local.length, local.access};
-    const transfer::RemoteBuffer there{remote.address, remote.key};
-    if (form == Form::put) return engine.put(link, here, there, &completion);
-    if (form == Form::get) return engine.get(link, here, there, &completion);
+    const transfer::RemoteBuffer there = link.to(remote.address, remote.key);
+    if (form == Form::put) return engine.put(here, there, &completion);
+    if (form == Form::get) return engine.get(here, there, &completion);
     if (form == Form::unpacked_get)
-      return engine.get_unpacked(link, unpack, &local, local.length, there, &completion);
-    const ssize_t packed = engine.put_packed(link, pack, &local, there);
+      return engine.get_unpacked(unpack, &local, local.length, there, &completion);
+    const ssize_t packed = engine.put_packed(pack, &local, there);
     return packed < 0 ? static_cast<ucs_status_t>(packed) : UCS_INPROGRESS;
   }
 
@@ -99,8 +102,7 @@ struct Operation {
   bool was_right = false;
 };
 
-// The parameter: whether the wire is a NIC.
-class Engine : public testing::TestWithParam<bool> {
+class Engine : public testing::TestWithParam<Route> {
  protected:
   ~Engine() override { LogCapture::claim("staging instead of zero-copy"); }
 
@@ -125,15 +127,16 @@ class Engine : public testing::TestWithParam<bool> {
 };
 
 // Three nodes flood each other with random transfers through random pools, the least of two fragments.
-void flood(bool has_nic, std::uint64_t seed) {
+void flood(Route route, std::uint64_t seed) {
   std::deque<Operation> operations;
-  ModelNetwork network(has_nic, seed);
+  ModelNetwork network(route, seed);
   const auto below = [&](std::size_t limit) { return network.random() % limit; };
   ModelGpu::get().pinning_fails = below(8) == 0;
   std::vector<ModelNode*> nodes;
   while (nodes.size() < 3) {
     const std::size_t fragment = 16 * kKiB << below(3);
-    nodes.push_back(&network.add_node(fragment * (below(2) == 0 ? 2 : 2 << below(6)), fragment));
+    nodes.push_back(
+        &network.add_node(std::max(64 * kKiB, fragment * (below(2) == 0 ? 2 : 2 << below(6))), fragment));
   }
   std::vector<ModelLink*> links;
   for (std::size_t i = 0; i < 6; ++i) {
@@ -166,7 +169,7 @@ TEST(EngineProperty, RandomFloodsArriveWhole) {
   const std::uint64_t first = testing::GTEST_FLAG(random_seed) * std::uint64_t{1000};
   for (std::uint64_t seed = first; seed < first + 150 && !HasFailure(); ++seed) {
     SCOPED_TRACE(testing::Message() << "seed " << seed);
-    flood(seed % 2 == 0, seed);
+    flood(kRoutes[seed % std::size(kRoutes)], seed);
   }
   LogCapture::claim("staging instead of zero-copy");
   EXPECT_EQ(LogCapture::claim("cannot pin staging memory"), 1);
@@ -178,14 +181,16 @@ TEST_P(Engine, CountsEachByteOnceAtTheInitiator) {
   const auto gained = [&](Counter counter) {
     return Counters::totals()[static_cast<std::size_t>(counter)] - before[static_cast<std::size_t>(counter)];
   };
-  EXPECT_EQ(gained(Counter::staged_bytes), 300'001);
-  EXPECT_EQ(gained(Counter::served_bytes), 300'001);
-  EXPECT_EQ(gained(Counter::host_bytes) + gained(Counter::dmabuf_bytes), 0);
+  const Route taken = GetParam() == Route::dmabuf ? Route::staged : GetParam();
+  for (const Route route : {Route::dmabuf, Route::staged, Route::host, Route::ipc, Route::relay}) {
+    EXPECT_EQ(gained(bytes_counter(route)), route == taken ? 300'001 : 0) << name_of(route);
+  }
+  EXPECT_EQ(gained(Counter::served_bytes), taken == Route::staged ? 300'001 : 0);
 }
 
 TEST_P(Engine, SmallCopiesShareABatch) {
   for (int i = 0; i < 32; ++i) start(link, Form::put, 8);
-  a.engine.progress();
+  for (int polls = 0; polls < 2; ++polls) a.engine.progress();
   EXPECT_EQ(ModelGpu::get().batches, 1);
   for (const Operation& operation : operations) EXPECT_TRUE(succeeds(operation));
 }
@@ -196,19 +201,21 @@ TEST_P(Engine, NeighboursLeaveTheGpuInOneCopyAndArriveApart) {
   const Buffer from(a, Place::unexportable_gpu, kSlices * kSlice);
   const Buffer to(b, Place::host, kSlices * kSlice);
   bench::write_pattern(from.bytes(), 9);
-  ModelGpu::get().copies_until_failure = kSlices / 2;
+  constexpr int kPlenty = 1 << 20;
+  ModelGpu::get().copies_until_failure = kPlenty;
   // All but the last byte of each slice, in bursts that overlap each other in time.
   for (std::size_t slice = 0; slice < kSlices; ++slice) {
     const std::size_t at = (slice ^ 5) * kSlice;
     ASSERT_EQ(
-        a.engine.put(link, {from.address + at, kSlice - 1, from.access}, {to.address + at, to.key}, nullptr),
+        a.engine.put({from.address + at, kSlice - 1, from.access}, link.to(to.address + at, to.key), nullptr),
         UCS_INPROGRESS);
     if (slice % 7 == 0) network.run_until([] { return false; }, network.random() % 20);
     if (slice % 500 == 499) {
       ASSERT_TRUE(network.run_until([&] { return !link.has_transfers(); }));
     }
   }
-  ASSERT_EQ(link.take_unreported_error(), UCS_OK);
+  ASSERT_EQ(link.origin.take_error(), UCS_OK);
+  EXPECT_LT(kPlenty - ModelGpu::get().copies_until_failure, kSlices / 2);
   for (std::size_t at = 0; at < to.length; ++at) {
     ASSERT_EQ(to.bytes()[at], at % kSlice == kSlice - 1 ? kUntouched : from.bytes()[at]) << at;
   }
@@ -231,46 +238,91 @@ TEST_P(Engine, ADeadPeersShareComesBack) {
     ModelLink& doomed = network.connect(a, deaf);
     const Operation& operation = start(doomed, Form::get, 200 * kKiB);
     a.engine.progress();
-    ASSERT_TRUE(doomed.has_fragments());
+    ASSERT_EQ(doomed.has_fragments(), GetParam() != Route::ipc);
     a.engine.abandon(doomed, UCS_ERR_CONNECTION_RESET);
     ASSERT_TRUE(operation.completion.done() && operation.completion.status == UCS_ERR_CONNECTION_RESET);
   }
 }
 
-TEST_P(Engine, ARefusalFailsOnlyItsTransferAndNamesTheCause) {
+TEST_P(Engine, ASilentInitiatorLeavesRoomForTheOthersRequests) {
+  for (int i = 0; i < 4; ++i) {
+    ModelNode& node = network.add_node(4096 * kKiB);
+    ModelLink& from = network.connect(node, b);
+    from.other->moves_nothing = true;
+    const Operation& put =
+        operations.emplace_back(from, Form::put, Place::host, Place::unexportable_gpu, 2048 * kKiB);
+    ASSERT_EQ(operations.back().start(), UCS_INPROGRESS);
+    network.run_until([&] { return put.completion.done(); }, 5000);
+  }
+  EXPECT_TRUE(succeeds(start(link, Form::put, 600 * kKiB)));
+}
+
+TEST_P(Engine, ARefusalFailsOnlyItsTransferAndIsKeptForBothFlushes) {
   Operation& stray = operations.emplace_back(link, Form::put, Place::host, Place::unexportable_gpu, 100);
   stray.remote.address += 1;
-  ASSERT_EQ(stray.start(), UCS_INPROGRESS);
+  const ucs_status_t started = stray.start();
   stray.remote.address -= 1;
-  EXPECT_EQ(outcome(stray), UCS_ERR_INVALID_ADDR);
+  EXPECT_EQ(started == UCS_INPROGRESS ? outcome(stray) : started, UCS_ERR_INVALID_ADDR);
   EXPECT_TRUE(Buffer::untouched(stray.remote.with_guards()));
   EXPECT_EQ(LogCapture::claim("the peer refused a put of 100 bytes: 100 bytes at"), 1);
   LogCapture::claim("refused a peer's put");
   EXPECT_TRUE(succeeds(start(link, Form::put, 100)));
-  EXPECT_TRUE(link.other->complaints.empty());
+  EXPECT_TRUE(link.other->notices.empty());
+  for (const ucs_status_t kept : {UCS_ERR_INVALID_ADDR, UCS_OK}) {
+    EXPECT_EQ(link.origin.take_error(), kept);
+    EXPECT_EQ(a.engine.take_error(), kept);
+  }
 }
 
-TEST_P(Engine, AFailedCopyAtAnyPointFailsTheTransferAtBothEnds) {
+TEST_P(Engine, ACopyThatKeepsFailingFailsItsTransferAtBothEnds) {
   for (const Form form : {Form::put, Form::get}) {
-    for (int nth = 0; nth < 6; ++nth) {
-      ModelGpu::get().copies_until_failure = nth;
-      ASSERT_EQ(outcome(start(link, form, 400 * kKiB)), UCS_ERR_IO_ERROR);
+    for (const bool here : {true, false}) {
+      const Operation& doomed = start(link, form, 400 * kKiB);
+      ModelGpu::get().broken_byte = (here ? doomed.local : doomed.remote).address + 300 * kKiB;
+      ASSERT_EQ(outcome(doomed), UCS_ERR_IO_ERROR);
       ASSERT_TRUE(succeeds(start(link, form, 400 * kKiB)));
-      ASSERT_EQ(std::exchange(link.other->complaints, {}).size(), 1);
-      ASSERT_EQ(LogCapture::claim("the model GPU failed"), 1);
-      LogCapture::claim("its GPU failed to copy");
+      ASSERT_EQ(std::exchange(link.other->notices, {}).size(), 1);
+      ASSERT_GE(LogCapture::claim("the model GPU failed"), 1);
+      LogCapture::claim("GPU failed to copy");
     }
   }
 }
 
-TEST_P(Engine, AGetNeverReturnsWhatWasReadAfterDeregistration) {
-  const Operation& get = start(link, Form::get, 100);
-  a.engine.progress();
-  link.deliver_one();
-  b.engine.progress();
-  b.registry.remove(get.remote.registration, true);
-  EXPECT_EQ(outcome(get), UCS_ERR_INVALID_ADDR);
-  EXPECT_GE(LogCapture::claim("deregistered during the transfer"), 1);
+TEST_P(Engine, AFailedCopySparesTheOthersOfItsBatch) {
+  ModelLink& other = network.connect(a, network.add_node(1024 * kKiB));
+  for (int i = 0; i < 20; ++i) start(i == 7 ? link : other, Form::put, 5000);
+  ModelGpu::get().broken_byte = operations[7].local.address;
+  for (const Operation& operation : operations) EXPECT_EQ(succeeds(operation), &operation.link == &other);
+  LogCapture::claim("GPU");
+}
+
+// The copy runs first or is refused, at whichever moment the memory goes.
+TEST_P(Engine, NothingLandsAfterDeregistrationOrInNewMemory) {
+  for (std::size_t steps = 0; steps < 200; ++steps) {
+    const bool frees = steps % 2 == 0;
+    const Operation& put = start(link, Form::put, 1000);
+    network.run_until([] { return false; }, steps / 2);
+    if (frees) {
+      // As a driver does, before it frees.
+      for (int copies = 0; copies < 100; ++copies) ModelGpu::get().run_one(network.random);
+      ModelGpu::get().map(put.remote.with_guards().size(), md::MemoryKind::pool, put.remote.address - kGuard);
+    } else {
+      b.registry.remove(put.remote.registration, true);
+    }
+    const bool had_arrived = put.arrived();
+    std::ranges::fill(put.remote.with_guards(), kUntouched);
+    const ucs_status_t status = outcome(put);
+    ASSERT_TRUE(status == UCS_ERR_INVALID_ADDR || (status == UCS_OK && (had_arrived || frees))) << steps;
+    ASSERT_TRUE(Buffer::untouched(put.remote.with_guards())) << steps;
+  }
+  EXPECT_GT(LogCapture::claim("the peer refused a put"), 0);
+  LogCapture::claim("refused a peer's put");
+}
+
+TEST_P(Engine, AFullGpuStagesAndSaysSoOnce) {
+  ModelGpu::get().is_full = true;
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(succeeds(start(link, Form::get, 100 * kKiB)));
+  EXPECT_EQ(LogCapture::claim("no room for a relay pool"), GetParam() == Route::relay ? 1 : 0);
 }
 
 TEST_P(Engine, RefusesRepliesAndRequestsOutOfTurn) {
@@ -282,15 +334,50 @@ TEST_P(Engine, RefusesRepliesAndRequestsOutOfTurn) {
   a.engine.progress();
   EXPECT_FALSE(takes(link, {.tag = 77}));
   EXPECT_FALSE(takes(network.connect(a, b), {.tag = 0}));
+  EXPECT_FALSE(takes(link, {.kind = transfer::Message::Kind::mapping, .status = UCS_ERR_IO_ERROR}));
 
+  // One more may ask for a mapping.
   std::size_t taken = 0;
-  while (taken < 1000 && takes(*link.other, {.kind = transfer::Message::Kind::read, .length = 1})) ++taken;
-  EXPECT_EQ(taken, transfer::kMaxRequests);
-  LogCapture::claim("names no live registration");
+  while (taken < 5000 && takes(*link.other, {.kind = transfer::Message::Kind::read, .length = 1})) ++taken;
+  EXPECT_EQ(taken, transfer::kMaxRequests + 1);
 }
 
-INSTANTIATE_TEST_SUITE_P(, Engine, testing::Bool(),
-                         [](const auto& nic) { return nic.param ? "nic" : "shared"; });
+INSTANTIATE_TEST_SUITE_P(, Engine, testing::ValuesIn(kRoutes),
+                         [](const auto& route) { return name_of(route.param); });
+
+TEST(ChoosePath, StagesOnlyWhatIsDoneBeforeTheGpuWouldStart) {
+  using namespace std::chrono_literals;
+  using transfer::Path;
+  transfer::Paths all;
+  for (const Path path : {Path::ipc, Path::relay, Path::staged}) all.set(path);
+  transfer::Paths unshareable = all;
+  unshareable.set(Path::ipc, false);
+  Settings settings;
+  EXPECT_EQ(choose_path(settings, all, {8, 1, 0us}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, unshareable, {8, 1, 0us}), Path::relay);
+  EXPECT_EQ(choose_path(settings, all, {64 * kKiB, 1, 150us}), Path::staged);
+  EXPECT_EQ(choose_path(settings, all, {16384 * kKiB, 1, 150us}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, all, {1024 * kKiB, 1024, 150us}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, all, {16384 * kKiB, 1, 1ms}), Path::staged);
+  settings.routes = {Route::relay, Route::ipc};
+  EXPECT_EQ(choose_path(settings, all, {8, 1, 1ms}), Path::relay);
+  settings.routes = {Route::dmabuf, Route::ipc};
+  EXPECT_EQ(choose_path(settings, unshareable, {}), std::nullopt);
+}
+
+TEST(QueueingDelay, FollowsASteadyDelayButNotAnOutlierAndGrowsStale) {
+  using namespace std::chrono_literals;
+  const auto later = md::QueueingDelay::Clock::now() + 1h;
+  md::QueueingDelay delay;
+  delay.record(5ms, later);
+  EXPECT_EQ(delay.expected(), 0us);
+  for (int i = 0; i < 8; ++i) delay.record(150us, later);
+  EXPECT_EQ(delay.expected(), 150us);
+  delay.record(2us, later);
+  EXPECT_EQ(delay.expected(), 0us);
+  delay.record(150us, later - 2h);
+  EXPECT_EQ(delay.expected(), 0us);
+}
 
 using SharedPool = Engine;
 
@@ -298,7 +385,7 @@ TEST_P(SharedPool, CancelledFragmentsStayAsideUntilThePeerHasReplied) {
   b.stalled = true;
   const Operation& cancelled = start(link, Form::get, 300 * kKiB);
   a.engine.progress();
-  a.engine.cancel(link, UCS_ERR_CANCELED);
+  a.engine.cancel(link, link.origin, UCS_ERR_CANCELED);
   EXPECT_TRUE(cancelled.completion.done() && link.has_fragments());
 
   const Operation& other = start(network.connect(a, network.add_node(1024 * kKiB)), Form::put, 900 * kKiB);
@@ -315,12 +402,13 @@ TEST_P(SharedPool, AWindowOutsideThePoolIsRefused) {
     const transfer::Message write{
         transfer::Message::Kind::write, 0, 100, buffer.key.token(), buffer.address, {window}};
     ASSERT_TRUE(b.engine.receive(*link.other, {bytes.data(), encode(write, bytes)}));
+    b.engine.progress();
     EXPECT_TRUE(Buffer::untouched(buffer.with_guards()));
   }
   LogCapture::claim("outside its sender's pool");
 }
 
-INSTANTIATE_TEST_SUITE_P(, SharedPool, testing::Values(false));
+INSTANTIATE_TEST_SUITE_P(, SharedPool, testing::Values(Route::staged, Route::relay));
 
 }  // namespace
 }  // namespace skua::test

@@ -12,23 +12,19 @@ namespace skua::test {
 
 // A worker: its registry, its pool and its engine. Without a NIC, the pool is shared with its peers.
 struct ModelNode {
-  ModelNode(ModelNic* nic, std::size_t pool_bytes, std::size_t fragment)
-      : memory(pool_bytes),
-        registry({}, nic, ModelNic::kNoTimer),
-        engine(registry, counters,
-               {[this] { return Result<transfer::Pool*>(&*pool); }, nic == nullptr, fragment}) {
-    if (nic == nullptr) {
-      pool.emplace(memory);
-      return;
-    }
-    const auto address = reinterpret_cast<std::uintptr_t>(memory.data());
-    registered = std::move(*nic->register_pointer(address, pool_bytes, 0));
-    pool.emplace(memory, transfer::WireAddress{address, registered->remote_key}, registered->local_key);
+  ModelNode(ModelNic* nic, const Settings& settings, std::size_t pool_bytes, std::size_t fragment)
+      : pool{*transfer::HostPool::create(pool_bytes)},
+        registry(settings, nic, ModelNic::kNoTimer),
+        engine(registry, counters, {[this] { return Result(pool); }, nic == nullptr, fragment}) {
+    if (nic == nullptr) return;
+    const auto address = reinterpret_cast<std::uintptr_t>(pool.pool->at(0));
+    registered = std::move(*nic->register_pointer(address, pool.pool->bytes().size(), 0));
+    pool.origin = {address, registered->remote_key};
+    pool.local_key = registered->local_key;
   }
 
-  std::vector<std::byte> memory;
   std::unique_ptr<md::NicMemory> registered;
-  std::optional<transfer::Pool> pool;
+  transfer::WirePool pool;
   md::Registry registry;
   Counters counters;
   transfer::Engine engine;
@@ -46,7 +42,14 @@ class ModelLink final : public transfer::Link {
     messages_.emplace_back(message.begin(), message.end());
     return true;
   }
-  transfer::Pool* peer_pool() override { return nic_ == nullptr ? &*other->node.pool : nullptr; }
+  transfer::LocalPeer* local_peer() override {
+    if (nic_ != nullptr) return nullptr;
+    if (!peer_) peer_ = {other->node.pool.pool, *other->node.registry.directory(), true};
+    return &*peer_;
+  }
+  transfer::RemoteBuffer to(std::uint64_t address, md::RemoteKey key) {
+    return {*this, origin, address, key};
+  }
   bool read(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length,
             transfer::Fragment& ticket) override {
     return post({remote, local, length, &ticket});
@@ -55,7 +58,7 @@ class ModelLink final : public transfer::Link {
              transfer::Fragment& ticket) override {
     return post({local, remote, length, &ticket});
   }
-  void peer_complained(const Error& error) override { complaints.push_back(error.message); }
+  void take_error_notice(const Error& error) override { notices.push_back(error.message); }
 
   void deliver_one() {
     if (messages_.empty() || other->node.stalled) return;
@@ -65,7 +68,7 @@ class ModelLink final : public transfer::Link {
   }
 
   void move_one(std::uint64_t choice) {
-    if (moves_.empty()) return;
+    if (moves_.empty() || moves_nothing) return;
     std::swap(moves_[choice % moves_.size()], moves_.back());
     const Move move = moves_.back();
     moves_.pop_back();
@@ -75,7 +78,9 @@ class ModelLink final : public transfer::Link {
 
   ModelNode& node;
   ModelLink* other = nullptr;
-  std::vector<std::string> complaints;
+  transfer::Origin origin;
+  bool moves_nothing = false;  // the peer's NIC has stopped answering
+  std::vector<std::string> notices;
 
  private:
   struct Move {
@@ -97,13 +102,19 @@ class ModelLink final : public transfer::Link {
 
   ModelNic* nic_;
   std::size_t depth_;
+  std::optional<transfer::LocalPeer> peer_;
   std::deque<std::vector<std::byte>> messages_;
   std::vector<Move> moves_;
 };
 
 class ModelNetwork {
  public:
-  ModelNetwork(bool has_nic, std::uint64_t seed) : random(seed), nic_(has_nic ? &the_nic_ : nullptr) {}
+  // `route` is dmabuf for a NIC, or the first that GPU buffers try within a host.
+  ModelNetwork(Route route, std::uint64_t seed)
+      : random(seed), nic_(route == Route::dmabuf ? &the_nic_ : nullptr) {
+    settings.routes = {route, Route::staged};
+    settings.relay_bytes = std::size_t{1} << 20;
+  }
   ~ModelNetwork() {
     links_.clear();
     nodes_.clear();
@@ -111,7 +122,7 @@ class ModelNetwork {
   }
 
   ModelNode& add_node(std::size_t pool_bytes, std::size_t fragment = 0) {
-    return nodes_.emplace_back(nic_, pool_bytes, fragment);
+    return nodes_.emplace_back(nic_, settings, pool_bytes, fragment);
   }
 
   // `depth` messages, and as many reads and writes, fit on the wire.
@@ -144,6 +155,7 @@ class ModelNetwork {
   }
 
   std::mt19937_64 random;
+  Settings settings;
 
  private:
   ModelNic the_nic_;

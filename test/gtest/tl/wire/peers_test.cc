@@ -88,7 +88,9 @@ TEST_P(Peers, KilledDuringTransfers) {
   other.signal(SIGKILL);
   std::vector<ucs_status_t> outcomes(requests.size());
   std::ranges::transform(requests, outcomes.begin(), [&](void* request) { return own.wait(request); });
-  EXPECT_TRUE(is_error(outcomes.front()) && is_error(outcomes.back()));
+  EXPECT_TRUE(is_error(outcomes.front()));
+  // Puts through a mapping need nothing of the peer, and may have landed before its end was noticed.
+  EXPECT_TRUE(is_error(outcomes.back()) || (on_shm() && !GetParam()));
   EXPECT_EQ(std::ranges::count(outcomes, UCS_INPROGRESS), 0);
   expect_loss(peer);
 }

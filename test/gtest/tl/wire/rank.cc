@@ -27,8 +27,12 @@ Rank::~Rank() {
   companions.clear();
   for (Peer& peer : peers_) close(peer);
   ucp_worker_destroy(worker);
-  for (ucp_mem_h handle : mapped_) ucp_mem_unmap(context, handle);
+  unmap_all();
   if (options_.context == nullptr) ucp_cleanup(context);
+}
+
+void Rank::unmap_all() {
+  for (ucp_mem_h handle : std::exchange(mapped_, {})) ucp_mem_unmap(context, handle);
 }
 
 Card Rank::card(const Guarded& exposed) {

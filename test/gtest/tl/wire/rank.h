@@ -39,6 +39,7 @@ class Rank {
   ~Rank();
 
   Card card(const Guarded& exposed);
+  void unmap_all();
   Peer& connect(const Card& card);
   ucs_status_t close(Peer& peer, bool by_force = true);
 

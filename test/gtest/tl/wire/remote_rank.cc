@@ -21,13 +21,14 @@ constexpr int kChannel = STDIN_FILENO;
 
 class Servant {
  public:
-  Servant(Memory memory, std::size_t length) : buffer_(memory, length) {}
+  Servant(Memory memory, std::size_t length)
+      : memory_(memory), buffer_(std::make_unique<Guarded>(memory, length)) {}
 
   void run() {
-    const Card card = rank_.card(buffer_);
+    const Card card = rank_.card(*buffer_);
     ::send(kChannel, &card, sizeof card, MSG_NOSIGNAL);
     for (RemoteRank::Order order{};;) {
-      sleep_until_ordered();
+      if (order.verb != RemoteRank::Verb::go_away) sleep_until_ordered();
       if (recv(kChannel, &order, sizeof order, 0) != sizeof order) return;
       const ucs_status_t status = carry_out(order);
       ::send(kChannel, &status, sizeof status, MSG_NOSIGNAL);
@@ -55,14 +56,14 @@ class Servant {
         peers_.push_back(&rank_.connect(order.card));
         break;
       case write:
-        buffer_.write(order.seed, order.at, order.length);
+        buffer_->write(order.seed, order.at, order.length);
         break;
       case check:
-        return buffer_.holds(order.seed, order.at, order.length) ? UCS_OK : UCS_ERR_IO_ERROR;
+        return buffer_->holds(order.seed, order.at, order.length) ? UCS_OK : UCS_ERR_IO_ERROR;
       case send:
-        return rank_.wait(rank_.send(*peers_.back(), buffer_.data(), order.length));
+        return rank_.wait(rank_.send(*peers_.back(), buffer_->data(), order.length));
       case receive:
-        return rank_.wait(rank_.receive(buffer_.data(), order.length));
+        return rank_.wait(rank_.receive(buffer_->data(), order.length));
       case scatter:
         return put_to_all(order);
       case fork:
@@ -70,6 +71,18 @@ class Servant {
       case run_dry:
         while (dup(kChannel) >= 0) continue;
         break;
+      case renew:
+        rank_.unmap_all();
+        [[fallthrough]];
+      case renew_under_mapping: {
+        const std::size_t length = buffer_->size();
+        buffer_.reset();
+        buffer_ = std::make_unique<Guarded>(memory_, length);
+        break;
+      }
+      case is_blank:
+        return buffer_->is_blank() ? UCS_OK : UCS_ERR_IO_ERROR;
+      case go_away:
       case block:
         break;
     }
@@ -77,10 +90,10 @@ class Servant {
   }
 
   ucs_status_t put_to_all(const RemoteRank::Order& order) {
-    buffer_.write(order.seed, order.at, order.length);
+    buffer_->write(order.seed, order.at, order.length);
     std::vector<void*> requests;
     for (const Rank::Peer* peer : peers_) {
-      requests.push_back(rank_.put(*peer, buffer_.data() + order.at, order.length, order.at));
+      requests.push_back(rank_.put(*peer, buffer_->data() + order.at, order.length, order.at));
       requests.push_back(rank_.flush(*peer));
     }
     ucs_status_t worst = UCS_OK;
@@ -106,7 +119,8 @@ class Servant {
     return status == 0 ? UCS_OK : UCS_ERR_IO_ERROR;
   }
 
-  Guarded buffer_;
+  Memory memory_;
+  std::unique_ptr<Guarded> buffer_;
   Rank rank_;
   std::vector<Rank::Peer*> peers_;
 };

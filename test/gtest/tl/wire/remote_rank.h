@@ -20,6 +20,10 @@ class RemoteRank {
     fork,     // a child that runs the exit handlers, and one that outlives the rank
     block,    // in ucp_worker_wait, from now on
     run_dry,  // of descriptors
+    go_away,  // from its worker, until the next order
+    renew,    // unmap and free the buffer, and allocate another
+    renew_under_mapping,
+    is_blank,
   };
   struct Order {
     Verb verb;

@@ -5,6 +5,7 @@
 
 #include "gtest/support/log_capture.h"
 #include "gtest/tl/wire/uct_pair.h"
+#include "sim/control.h"
 
 // What UCT promises of a transport.
 namespace skua::test {
@@ -172,7 +173,6 @@ TEST_F(Transport, AnInterfaceFlushWaitsForStagedBytes) {
   const uct_rkey_t key = b->add(remote).key;
   local.write(1);
   insist([&] { return uct_ep_put_zcopy(endpoint, &from, 1, remote.address(), key, nullptr); });
-  EXPECT_NE(uct_iface_flush(a.interface, 0, nullptr), UCS_OK);
   ASSERT_TRUE(until([&] { return uct_iface_flush(a.interface, 0, nullptr) == UCS_OK; }));
   EXPECT_TRUE(remote.holds(1));
 }
@@ -203,14 +203,91 @@ TEST_F(Transport, AStagedTargetRefusesWhatWasNotRegistered) {
   EXPECT_EQ(put(from, remote.address(), b->add(remote, UCT_MD_MEM_ACCESS_REMOTE_GET).key), UCS_ERR_REJECTED);
   b->remove(whole.iov.memh);
   EXPECT_EQ(get(from, remote.address(), whole.key), UCS_ERR_INVALID_ADDR);
-  // An operation without a completion reports to the next flush.
-  EXPECT_EQ(insist([&] { return uct_ep_put_short(endpoint, local.data(), 8, remote.address(), whole.key); }),
-            UCS_OK);
+  EXPECT_EQ(flush(), UCS_ERR_INVALID_ADDR);
+  insist([&] { return uct_ep_put_short(endpoint, local.data(), 8, remote.address(), whole.key); });
   EXPECT_EQ(flush(), UCS_ERR_INVALID_ADDR);
   EXPECT_TRUE(remote.is_blank() && local.holds(1));
   EXPECT_EQ(LogCapture::claim("the peer refused"), 4);
   LogCapture::claim("refused a peer's");
   EXPECT_EQ(put(from, remote.address(), b->add(remote).key), UCS_OK);
+}
+
+// UCP's flush of a worker takes an error from the first answer only.
+TEST_F(Transport, AnInterfaceFlushReportsAPutThatFailsWhileItIsAsked) {
+  sim::Control* sim = sim::control();
+  if (sim == nullptr) GTEST_SKIP() << "only a simulated driver fails on demand";
+  Guarded& remote = buffer(staged_memory(), 1000);
+  const uct_rkey_t key = b->add(remote).key;
+  const auto put_and_flush = [&] {
+    insist([&] { return uct_ep_put_short(endpoint, &key, 7, remote.address(), key); });
+    return uct_iface_flush(a.interface, 0, nullptr);
+  };
+  put_and_flush();
+  ASSERT_EQ(flush(), UCS_OK);
+  sim->fail("cuMemcpy*,cuStream*Op*,cuLaunch*,hsa_amd_memory_async_copy*,hsa_memory_copy");
+  // The wait is bounded, and this machine may be slow.
+  ucs_status_t first_answer = UCS_INPROGRESS;
+  for (int tries = 0; tries < 50 && first_answer == UCS_INPROGRESS; ++tries) {
+    first_answer = put_and_flush();
+    until([&] { return uct_iface_flush(a.interface, 0, nullptr) == UCS_OK; });
+  }
+  sim->fail("");
+  EXPECT_TRUE(UCS_STATUS_IS_ERR(first_answer));
+  EXPECT_GE(LogCapture::claim("the peer refused a put"), 1);
+  LogCapture::claim("");
+}
+
+template <class Word>
+void check_atomics(UctPair& pair, Memory memory) {
+  bench::Buffer words(memory, 3 * sizeof(Word));
+  words.fill(std::byte{0x0f});
+  const auto address = reinterpret_cast<std::uint64_t>(words.data()) + sizeof(Word);
+  const uct_rkey_t key = pair.b->add(words.data(), words.size()).key;
+  uct_ep_h endpoint = pair.endpoint;
+  const auto post = [&](uct_atomic_op_t operation, Word value) {
+    return pair.insist([&] {
+      return sizeof(Word) == 4 ? uct_ep_atomic32_post(endpoint, operation, value, address, key)
+                               : uct_ep_atomic64_post(endpoint, operation, value, address, key);
+    });
+  };
+  const auto fetch = [&](uct_atomic_op_t operation, Word value, Word compare = 0) {
+    Word old = 0;
+    EXPECT_EQ(UCS_OK, pair.finish([&](Completion* done) {
+      if constexpr (sizeof(Word) == 4) {
+        return operation == UCT_ATOMIC_OP_CSWAP
+                   ? uct_ep_atomic_cswap32(endpoint, compare, value, address, key, &old, done)
+                   : uct_ep_atomic32_fetch(endpoint, operation, value, &old, address, key, done);
+      } else {
+        return operation == UCT_ATOMIC_OP_CSWAP
+                   ? uct_ep_atomic_cswap64(endpoint, compare, value, address, key, &old, done)
+                   : uct_ep_atomic64_fetch(endpoint, operation, value, &old, address, key, done);
+      }
+    }));
+    return old;
+  };
+  constexpr Word kAll = ~Word{0};
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_SWAP, kAll), kAll / 0xff * 0x0f);
+  for (int i = 0; i < 20; ++i) EXPECT_EQ(post(UCT_ATOMIC_OP_ADD, 2), UCS_OK);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_ADD, 1), 39);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_OR, 0x0c), 40);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_AND, 0x0f), 0x2c);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_XOR, 0x05), 0x0c);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_CSWAP, 1, 8), 9);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_CSWAP, 6, 9), 9);
+  for (const auto operation : {UCT_ATOMIC_OP_OR, UCT_ATOMIC_OP_XOR}) EXPECT_EQ(post(operation, 3), UCS_OK);
+  EXPECT_EQ(fetch(UCT_ATOMIC_OP_ADD, 0), 4);
+  EXPECT_FALSE(words.check_fill(std::byte{0x0f}, 0, sizeof(Word)));
+  EXPECT_FALSE(words.check_fill(std::byte{0x0f}, 2 * sizeof(Word), sizeof(Word)));
+  EXPECT_EQ(uct_ep_atomic64_post(endpoint, UCT_ATOMIC_OP_ADD, 1, address + 1, key), UCS_ERR_INVALID_PARAM);
+  EXPECT_EQ(LogCapture::claim("not aligned"), 1);
+}
+
+TEST_F(Transport, EveryAtomicWorksOnEveryMemory) {
+  for (const Memory memory : memories_here()) {
+    SCOPED_TRACE(name_of(memory));
+    check_atomics<std::uint32_t>(*this, memory);
+    check_atomics<std::uint64_t>(*this, memory);
+  }
 }
 
 TEST_F(Transport, CancellingCompletesWhatIsInFlightAndSparesOtherEndpoints) {
@@ -221,7 +298,7 @@ TEST_F(Transport, CancellingCompletesWhatIsInFlightAndSparesOtherEndpoints) {
   Completion& doomed = completions.emplace_back();
   ASSERT_EQ(insist([&] { return uct_ep_get_zcopy(endpoint, &to, 1, remote.address(), key, &doomed); }),
             UCS_INPROGRESS);
-  for (int i = 0; i < 20; ++i) uct_worker_progress(a.worker);
+  uct_worker_progress(a.worker);
   EXPECT_EQ(finish([&](Completion* done) { return uct_ep_flush(endpoint, UCT_FLUSH_FLAG_CANCEL, done); }),
             UCS_OK);
   EXPECT_TRUE(doomed.done() && doomed.status == UCS_ERR_CANCELED);

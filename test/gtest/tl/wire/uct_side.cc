@@ -99,11 +99,11 @@ void UctSide::destroy(uct_ep_h endpoint) {
   uct_ep_destroy(endpoint);
 }
 
-UctSide::Registered UctSide::add(const Guarded& buffer, unsigned rights) {
+UctSide::Registered UctSide::add(void* start, std::size_t length, unsigned rights) {
   uct_mem_h handle = nullptr;
-  require(uct_md_mem_reg(domain_, buffer.data(), buffer.size(), rights, &handle), "registration");
+  require(uct_md_mem_reg(domain_, start, length, rights, &handle), "registration");
   handles_.push_back(handle);
-  return {{buffer.data(), buffer.size(), handle, 0, 1}, key_of(handle)};
+  return {{start, length, handle, 0, 1}, key_of(handle)};
 }
 
 // skua's keys hold no resources, so the bundle needs no release.

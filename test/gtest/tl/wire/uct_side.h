@@ -29,7 +29,10 @@ class UctSide {
   uct_ep_h connect(const UctSide& peer);
   void destroy(uct_ep_h endpoint);
 
-  Registered add(const Guarded& buffer, unsigned rights = UCT_MD_MEM_ACCESS_ALL);
+  Registered add(void* start, std::size_t length, unsigned rights = UCT_MD_MEM_ACCESS_ALL);
+  Registered add(const Guarded& buffer, unsigned rights = UCT_MD_MEM_ACCESS_ALL) {
+    return add(buffer.data(), buffer.size(), rights);
+  }
   uct_rkey_t key_of(uct_mem_h handle);
   void remove(uct_mem_h handle);
 

@@ -7,7 +7,7 @@
 #include "base/file_descriptor.h"
 #include "base/result.h"
 
-namespace skua::shm {
+namespace skua {
 
 // A mapping of a memfd. It has no name, so it takes no room in /dev/shm and goes with its last user.
 class SharedMemory {
@@ -37,4 +37,4 @@ class SharedMemory {
   std::span<std::byte> bytes_;
 };
 
-}  // namespace skua::shm
+}  // namespace skua

@@ -1,9 +1,9 @@
-#include "tl/transfer/gatherer.h"
+#include "md/gpu/gatherer.h"
 
 #include <algorithm>
 #include <utility>
 
-namespace skua::transfer {
+namespace skua::md {
 namespace {
 
 constexpr std::size_t kSlots = 4;
@@ -12,12 +12,12 @@ constexpr std::size_t kLongestPart = 4096;  // the processor copies it sooner th
 
 }  // namespace
 
-std::optional<md::Copy> Gatherer::gather(std::span<const md::Copy> batch, const md::Allocation& allocation,
-                                         std::uint64_t number, std::uint64_t finished) {
+std::optional<Copy> Gatherer::gather(std::span<const Copy> batch, const Allocation& allocation,
+                                     std::uint64_t number, std::uint64_t finished) {
   if (batch.size() < 2 || number - finished >= kSlots) return std::nullopt;
   std::uintptr_t begin = UINTPTR_MAX;
   std::uintptr_t end = 0;
-  for (const md::Copy& copy : batch) {
+  for (const Copy& copy : batch) {
     if (copy.length > kLongestPart) return std::nullopt;
     begin = std::min(begin, copy.device);
     end = std::max(end, copy.device + copy.length);
@@ -27,11 +27,10 @@ std::optional<md::Copy> Gatherer::gather(std::span<const md::Copy> batch, const 
     return std::nullopt;
   }
   if (!std::exchange(tried_, true)) {
-    if (auto made = md::BounceBuffer::create(allocation, kSlots * kSlotBytes))
-      bounce_.emplace(std::move(*made));
+    if (auto made = BounceBuffer::create(allocation, kSlots * kSlotBytes)) bounce_.emplace(std::move(*made));
   }
   if (!bounce_) return std::nullopt;
   return bounce_->copy(number % kSlots * kSlotBytes, begin, end - begin);
 }
 
-}  // namespace skua::transfer
+}  // namespace skua::md

@@ -5,10 +5,6 @@
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <memory>
-
-#include "tl/shm/shared_memory.h"
-#include "tl/transfer/pool.h"
 
 namespace skua::shm {
 
@@ -16,6 +12,7 @@ namespace skua::shm {
 class Doorbell {
  public:
   static constexpr std::size_t kBells = 4096;
+  static constexpr std::size_t kSharedBytes = 65536;  // whole pages
 
   // Returns whether the worker sleeps, and the caller is the one to wake it.
   bool ring(std::size_t bell) {
@@ -46,22 +43,6 @@ class Doorbell {
   std::atomic<std::uint64_t> groups_;
   std::atomic<std::uint32_t> asleep_;
   alignas(128) std::array<std::atomic<std::uint64_t>, 64> bells_;
-};
-
-// What a worker shares with all its peers: its staging pool, and after that its doorbell.
-class Segment {
- public:
-  static Result<std::shared_ptr<Segment>> create(std::size_t pool_bytes);
-  static Result<std::shared_ptr<Segment>> attach(const FileDescriptor& fd);
-  explicit Segment(SharedMemory memory);
-
-  int fd() const { return memory_.fd(); }
-  transfer::Pool& pool() { return pool_; }
-  Doorbell& doorbell() const { return *reinterpret_cast<Doorbell*>(pool_.at(pool_.size())); }
-
- private:
-  SharedMemory memory_;
-  transfer::Pool pool_;
 };
 
 }  // namespace skua::shm

@@ -1,4 +1,4 @@
-#include "tl/shm/shared_memory.h"
+#include "base/shared_memory.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -6,7 +6,7 @@
 
 #include <cerrno>
 
-namespace skua::shm {
+namespace skua {
 
 Result<SharedMemory> SharedMemory::create(const char* label, std::size_t size) {
   FileDescriptor fd(memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING));
@@ -44,4 +44,4 @@ SharedMemory::~SharedMemory() {
   if (!bytes_.empty()) munmap(bytes_.data(), bytes_.size());
 }
 
-}  // namespace skua::shm
+}  // namespace skua

@@ -1,0 +1,34 @@
+#include "tl/transfer/choose_path.h"
+
+namespace skua::transfer {
+namespace {
+
+// What staging takes beyond a copy within the GPU, on an H100 with PCIe 5.
+constexpr double kStagingNanoseconds = 10'000;
+constexpr double kStagingNanosecondsPerTransfer = 1500;
+constexpr double kStagingBytesPerNanosecond = 25;
+
+// Copy engines neither wait for a time slice nor queue behind kernels.
+bool staging_beats(Path path, const Load& load) {
+  if (load.extra_delay.count() == 0) return false;
+  const double staging = kStagingNanoseconds +
+                         kStagingNanosecondsPerTransfer * static_cast<double>(load.transfers) +
+                         static_cast<double>(load.bytes) / kStagingBytesPerNanosecond;
+  return staging < static_cast<double>(load.extra_delay.count() * (path == Path::relay ? 2 : 1));
+}
+
+}  // namespace
+
+std::optional<Path> choose_path(const Settings& settings, Paths possible, const Load& load) {
+  for (const Route route : settings.routes) {
+    if (route != Route::ipc && route != Route::relay && route != Route::staged) continue;
+    const Path path = route == Route::ipc ? Path::ipc : route == Route::relay ? Path::relay : Path::staged;
+    if (!possible.has(path)) continue;
+    const bool stages =
+        staging_beats(path, load) && possible.has(Path::staged) && settings.allows(Route::staged);
+    return stages ? Path::staged : path;
+  }
+  return std::nullopt;
+}
+
+}  // namespace skua::transfer

@@ -1,0 +1,294 @@
+#include <csignal>
+#include <filesystem>
+#include <fstream>
+
+#include "gtest/support/log_capture.h"
+#include "gtest/tl/wire/remote_rank.h"
+#include "sim/control.h"
+
+// Puts and gets between processes, through UCP: their errors, their routes, and a target that does nothing.
+namespace skua::test {
+namespace {
+
+using enum RemoteRank::Verb;
+
+constexpr std::size_t kLength = kMiB + 3;
+
+// The bytes that this process has started on a route.
+std::uint64_t bytes_by(std::string_view route) {
+  std::uint64_t counters[10] = {};
+  void* core = dlopen("libskuacore.so.0", RTLD_NOW | RTLD_NOLOAD);
+  reinterpret_cast<void (*)(std::uint64_t*, std::size_t)>(dlsym(core, "skua_core_read_counters"))(counters,
+                                                                                                  10);
+  dlclose(core);
+  return counters[route == "staged" ? 2 : route == "ipc" ? 8 : 9];
+}
+
+std::size_t entries_of(const std::string& folder) {
+  return std::distance(std::filesystem::directory_iterator(folder), {});
+}
+
+// How often the threads of a process have gone to sleep.
+long naps_of(pid_t process) {
+  long naps = 0;
+  for (const auto& thread :
+       std::filesystem::directory_iterator("/proc/" + std::to_string(process) + "/task")) {
+    std::ifstream status(thread.path() / "status");
+    for (std::string line; std::getline(status, line);) {
+      if (line.find("ctxt_switches") != std::string::npos) naps += std::stol(line.substr(line.find(':') + 1));
+    }
+  }
+  return naps;
+}
+
+class OneSided : public testing::Test {
+ protected:
+  ~OneSided() override { LogCapture::claim("staging instead of zero-copy"); }
+
+  // Puts a pattern and gets it back.
+  static testing::AssertionResult works(Rank& own, const Rank::Peer& peer, Guarded& buffer,
+                                        std::uint64_t seed) {
+    buffer.write(seed);
+    ucs_status_t status = own.wait(own.put(peer, buffer.data(), buffer.size()));
+    if (status == UCS_OK) status = own.wait(own.flush(peer));
+    buffer.clear();
+    if (status == UCS_OK) status = own.wait(own.get(peer, buffer.data(), buffer.size()));
+    return status == UCS_OK ? buffer.holds(seed) : testing::AssertionFailure() << ucs_status_string(status);
+  }
+
+  LogCapture log;
+};
+
+// The parameter: the target's memory.
+class Target : public OneSided, public testing::WithParamInterface<const char*> {
+ protected:
+  static Memory memory() {
+    const std::string_view kind = GetParam();
+    return kind == "host" ? Memory::host : kind == "gpu" ? gpu_memory() : staged_memory();
+  }
+
+  RemoteRank other{memory(), kLength};
+  Guarded buffer{memory(), kLength};
+  Rank own;
+};
+
+TEST_P(Target, NeedNotProgressAndThenSleeps) {
+  const Rank::Peer& peer = own.connect(other.card());
+  ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  ASSERT_EQ(other.ask(own, {go_away}), UCS_OK);
+  ASSERT_TRUE(works(own, peer, buffer, 1));
+  ASSERT_TRUE(works(own, peer, buffer, 2));
+  std::this_thread::sleep_for(100ms);
+  const long before = naps_of(other.pid());
+  std::this_thread::sleep_for(300ms);
+  EXPECT_LT(naps_of(other.pid()) - before, 30);
+  EXPECT_EQ(other.ask(own, {check, 2, kLength}), UCS_OK);
+}
+
+TEST_P(Target, GetsTheMessagesThatCameWhileItWasAway) {
+  const Rank::Peer& peer = own.connect(other.card());
+  ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  ASSERT_EQ(other.ask(own, {go_away}), UCS_OK);
+  Guarded messages(Memory::host, 100 * 50);
+  for (std::size_t n = 0; n < 50; ++n) {
+    messages.write(n, 100 * n, 100);
+    ASSERT_EQ(own.wait(own.send(peer, messages.data() + 100 * n, 100)), UCS_OK);
+  }
+  ASSERT_TRUE(works(own, peer, buffer, 1));
+  for (std::size_t n = 0; n < 50; ++n) {
+    ASSERT_EQ(other.ask(own, {.verb = receive, .length = 100}), UCS_OK);
+    ASSERT_EQ(other.ask(own, {check, n, 100}), UCS_OK);
+  }
+}
+
+TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
+  if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC fails the whole endpoint";
+  const Rank::Peer& peer = own.connect(other.card());
+  ASSERT_TRUE(works(own, peer, buffer, 1));
+  ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
+  const Guarded from_host(Memory::host, kLength);
+  const ucp_request_param_t plain{};
+  for (const std::size_t length : {std::size_t{8}, std::size_t{3000}, kLength}) {
+    for (const Guarded* from : {&from_host, &std::as_const(buffer)}) {
+      own.wait(own.put(peer, from->data(), length));
+      EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR) << length;
+      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_ERR_INVALID_ADDR) << length;
+      EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
+      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_OK);
+    }
+  }
+  EXPECT_EQ(other.ask(own, {is_blank}), UCS_OK);
+  EXPECT_GE(LogCapture::claim("the peer refused a put"), 6);
+  LogCapture::claim("flush failed");
+}
+
+TEST_P(Target, MemoryThatWasFreedUnderItsMappingTakesNoPut) {
+  if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC keeps the old pages";
+  RemoteRank large(memory(), 40 * kMiB);  // the C library unmaps so much at once
+  const Rank::Peer& peer = own.connect(large.card());
+  ASSERT_TRUE(works(own, peer, buffer, 1));
+  ASSERT_EQ(large.ask(own, {renew_under_mapping}), UCS_OK);
+  EXPECT_TRUE(
+      own.until([&] { return own.wait(own.put(peer, buffer.data(), kLength)) == UCS_ERR_INVALID_ADDR; }));
+  EXPECT_EQ(large.ask(own, {is_blank}), UCS_OK);
+  EXPECT_EQ(LogCapture::claim("the peer refused a put"), 1);
+}
+
+TEST_P(Target, SendsFromAMappedBufferEndWhenTheReceiverIsKilled) {
+  own.card(buffer);
+  Rank::Peer& peer = own.connect(other.card());
+  ASSERT_TRUE(works(own, peer, buffer, 1));
+  std::vector<void*> requests;
+  while (requests.size() < 5) requests.push_back(own.send(peer, buffer.data(), kLength));
+  own.until([] { return false; }, 50ms);
+  other.signal(SIGKILL);
+  void* probe = own.get(peer, buffer.data(), 8);
+  for (void* request : requests) EXPECT_TRUE(UCS_STATUS_IS_ERR(own.wait(request)));
+  own.wait(probe);
+  LogCapture::claim(wire_name());
+}
+
+INSTANTIATE_TEST_SUITE_P(, Target, testing::Values("host", "gpu", "unshareable"),
+                         [](const auto& kind) { return kind.param; });
+
+TEST_F(OneSided, EndpointsThatComeAndGoLeaveNoDescriptors) {
+  RemoteRank other(Memory::host, kLength);
+  const Guarded buffer(Memory::host, 100'000);
+  Rank own;
+  const auto descriptors = [&] {
+    own.until([] { return false; }, 100ms);
+    return entries_of("/proc/self/fd") + entries_of("/proc/" + std::to_string(other.pid()) + "/fd");
+  };
+  std::size_t before = 0;
+  for (int round = 0; round < 30; ++round) {
+    if (round == 5) before = descriptors();
+    Rank::Peer& peer = own.connect(other.card());
+    void* sending = own.send(peer, buffer.data(), buffer.size());
+    ASSERT_EQ(other.ask(own, {.verb = receive, .length = buffer.size()}), UCS_OK);
+    ASSERT_EQ(own.wait(sending), UCS_OK);
+    ASSERT_EQ(own.close(peer, false), UCS_OK);
+  }
+  EXPECT_LE(descriptors(), before + 2);
+}
+
+// Routes within a host, on the simulated CUDA driver, which both processes configure from the environment.
+class Routes : public OneSided {
+ protected:
+  void SetUp() override {
+    if (!on_shm()) GTEST_SKIP() << "for ranks on one host";
+    if (sim == nullptr || gpu_memory() != Memory::cuda) GTEST_SKIP() << "it steers the simulated CUDA driver";
+    saved = sim->settings();
+  }
+  void TearDown() override {
+    if (saved) sim->settings() = *saved;
+  }
+
+  // The route by which the first put and get go.
+  static std::string route_to(RemoteRank& other, Guarded& buffer) {
+    Rank own;
+    const Rank::Peer& peer = own.connect(other.card());
+    const std::array<std::string, 3> routes{"ipc", "relay", "staged"};
+    std::array<std::uint64_t, 3> before{};
+    std::ranges::transform(routes, before.begin(), bytes_by);
+    EXPECT_TRUE(works(own, peer, buffer, 7));
+    EXPECT_EQ(other.ask(own, {check, 7, buffer.size()}), UCS_OK);
+    for (std::size_t i = 0; i < routes.size(); ++i) {
+      if (bytes_by(routes[i]) - before[i] == 2 * buffer.size()) return routes[i];
+    }
+    return "several";
+  }
+  static std::string route_between(Memory here, Memory there, std::size_t length = kLength) {
+    RemoteRank other(there, length);
+    Guarded buffer(here, length);
+    return route_to(other, buffer);
+  }
+
+  const ScopedEnvironment all_routes{"UCX_SKUA_ROUTES", "ipc,relay,staged"};
+  sim::Control* sim = sim::control();
+  std::optional<sim::Settings> saved;
+};
+
+TEST_F(Routes, FollowTheTargetsMemory) {
+  EXPECT_EQ(route_between(Memory::cuda_pool, Memory::cuda), "ipc");
+  EXPECT_EQ(route_between(Memory::cuda, Memory::cuda_vmm_fd, 45 * kMiB), "ipc");
+  for (const Memory unshareable : {Memory::cuda_pool, Memory::cuda_vmm, Memory::cuda_managed}) {
+    EXPECT_EQ(route_between(Memory::cuda, unshareable), "relay") << name_of(unshareable);
+  }
+  EXPECT_EQ(route_between(Memory::host, Memory::cuda), "staged");
+  EXPECT_EQ(LogCapture::claim(""), 0);
+}
+
+TEST_F(Routes, GpusAreMatchedByIdentityAndStageWithoutPeerAccess) {
+  Guarded buffer(Memory::cuda, kLength);
+  const ScopedEnvironment isolated("SKUA_SIM_NO_PEER_ACCESS", "all");
+  sim->settings().no_peer_access = UINT32_MAX;
+  EXPECT_EQ(route_between(Memory::cuda, Memory::cuda), "ipc");
+  const ScopedEnvironment second_gpu_first("CUDA_VISIBLE_DEVICES", "1");
+  for (int i = 0; i < 2; ++i) EXPECT_EQ(route_between(Memory::cuda, Memory::cuda), "staged");
+  EXPECT_EQ(LogCapture::claim("staging instead of zero-copy within the host"), 1);
+}
+
+TEST_F(Routes, ARefusedImportTakesTheNextRouteAndSaysSoOnce) {
+  sim->settings().no_import = true;
+  EXPECT_EQ(route_between(Memory::cuda, Memory::cuda), "relay");
+  const ScopedEnvironment at_both_ends("SKUA_SIM_NO_IMPORT", "1");
+  EXPECT_EQ(route_between(Memory::cuda, Memory::cuda), "staged");
+  EXPECT_EQ(LogCapture::claim("cannot map a peer's GPU memory"), 1);
+}
+
+TEST_F(Routes, SmallTransfersAreStagedWhileTheGpuIsTimeSliced) {
+  sim->settings().slice_us = 20'000;
+  RemoteRank other(Memory::cuda, 1000);
+  Guarded buffer(Memory::cuda, 1000);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  const std::uint64_t before = bytes_by("staged");
+  for (std::uint64_t seed = 0; seed < 30; ++seed) ASSERT_TRUE(works(own, peer, buffer, seed));
+  EXPECT_GT(bytes_by("staged") - before, 30 * 1000);
+}
+
+TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
+  Guarded buffer(Memory::cuda, kLength);
+  Rank own;
+  for (const bool dies : {false, true}) {
+    RemoteRank other(Memory::cuda, kLength);
+    ASSERT_TRUE(works(own, own.connect(other.card()), buffer, 1));
+    ASSERT_EQ(sim->live("import"), 1);
+    dies ? other.signal(SIGKILL) : other.tell({renew_under_mapping});
+    // A failed endpoint is its worker's to close.
+    EXPECT_TRUE(
+        eventually([&] { return dies ? own.progress() : 0; }, [&] { return sim->live("import") == 0; }));
+  }
+  LogCapture::claim(wire_name());
+}
+
+TEST_F(Routes, TheCacheOfMappingsIsBounded) {
+  const ScopedEnvironment bound("UCX_SKUA_IPC_MAPPINGS", "2");
+  RemoteRank other(Memory::cuda_vmm_fd, 70 * kMiB);
+  Guarded buffer(Memory::cuda, 70 * kMiB);
+  Rank own;
+  ASSERT_TRUE(works(own, own.connect(other.card()), buffer, 1));
+  EXPECT_TRUE(own.until([&] { return sim->live("import") == 2; }));
+}
+
+TEST_F(Routes, APeerThatLeavesWhileOurKernelRunsBlocksNoProgress) {
+  Guarded buffer(Memory::cuda, kLength);
+  Rank own;
+  const Card card = own.card(buffer);
+  const long pinned = sim->live("pinned");
+  {
+    RemoteRank other(Memory::host, kLength);
+    other.card();
+    ASSERT_EQ(other.ask(own, {.verb = connect, .card = card}), UCS_OK);
+    ASSERT_EQ(other.ask(own, {scatter, 1, kLength}), UCS_OK);
+    ASSERT_GT(sim->live("pinned"), pinned);
+    sim->run_kernel(true);
+  }
+  const long with_peer = sim->live("pinned");
+  own.until([] { return false; }, 300ms);  // it would never return
+  sim->run_kernel(false);
+  EXPECT_TRUE(own.until([&] { return sim->live("pinned") < with_peer; }));
+}
+
+}  // namespace
+}  // namespace skua::test
