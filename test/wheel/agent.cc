@@ -1,5 +1,5 @@
-// A Python extension's use of UCP, with NIXL's features and settings: a thread that sleeps on the worker, peer
-// error handling, one put or get for each block of a paged cache, one flush, and a message to say so.
+// A Python extension's use of UCP, with NIXL's features and settings: a thread that sleeps on the worker,
+// peer error handling, one put or get for each block of a paged cache, one flush, and a message to say so.
 #include <poll.h>
 #include <sys/socket.h>
 #include <ucp/api/ucp.h>
@@ -65,9 +65,11 @@ class Agent {
 
   void exchange(int socket, std::uint64_t seed) {
     buffer_.fill(kUntouched);
-    for (std::size_t block = 0; block < kBlocks; ++block) buffer_.write_pattern(seed + block, block * kBlock, kBlock);
+    for (std::size_t block = 0; block < kBlocks; ++block)
+      buffer_.write_pattern(seed + block, block * kBlock, kBlock);
     connect(socket);
-    const auto peer_seed = std::stoull(trade(socket, std::to_string(seed).c_str(), std::to_string(seed).size()));
+    const auto peer_seed =
+        std::stoull(trade(socket, std::to_string(seed).c_str(), std::to_string(seed).size()));
 
     // The blocks change places, and every fourth stays behind.
     const auto place = [](std::size_t block) { return block * 7 % kBlocks * kBlock; };
@@ -78,7 +80,8 @@ class Agent {
       if (block % 4 == 3) continue;
       std::byte* own = buffer_.data();
       post(ucp_get_nbx(endpoint_, own + kCache + place(block), kBlock, peer_ + block * kBlock, key_, &each));
-      post(ucp_put_nbx(endpoint_, own + block * kBlock, kBlock, peer_ + 2 * kCache + place(block), key_, &each));
+      post(ucp_put_nbx(endpoint_, own + block * kBlock, kBlock, peer_ + 2 * kCache + place(block), key_,
+                       &each));
     }
     const ucp_request_param_t plain{};
     wait(ucp_ep_flush_nbx(endpoint_, &plain));
@@ -108,7 +111,8 @@ class Agent {
     constexpr std::uint64_t kFeatureDevice = 1 << 8;  // older headers lack it
     ucp_params_t wanted{};
     wanted.field_mask = UCP_PARAM_FIELD_FEATURES;
-    wanted.features = UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64 | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
+    wanted.features =
+        UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64 | UCP_FEATURE_AM | UCP_FEATURE_WAKEUP;
     if (minor >= 21) wanted.features |= kFeatureDevice;
     const ucs_status_t status = ucp_init_version(major, minor, &wanted, config, &context_);
     ucp_config_release(config);
@@ -119,7 +123,8 @@ class Agent {
     shared.thread_mode = UCS_THREAD_MODE_MULTI;
     require(ucp_worker_create(context_, &shared, &worker_), "ucp_worker_create");
     ucp_am_handler_param_t handler{};
-    handler.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
+    handler.field_mask =
+        UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG;
     handler.id = kNotification;
     handler.arg = this;
     handler.cb = [](void* self, const void*, std::size_t, void*, std::size_t, const ucp_am_recv_param_t*) {
@@ -136,11 +141,12 @@ class Agent {
     const std::string address = trade(socket, own, size);
     ucp_worker_release_address(worker_, own);
     ucp_ep_params_t peer{};
-    peer.field_mask =
-        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
+    peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLER |
+                      UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE;
     peer.address = reinterpret_cast<const ucp_address_t*>(address.data());
     peer.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-    peer.err_handler = {[](void* self, ucp_ep_h, ucs_status_t) { static_cast<Agent*>(self)->failed_ = true; }, this};
+    peer.err_handler = {[](void* self, ucp_ep_h, ucs_status_t) { static_cast<Agent*>(self)->failed_ = true; },
+                        this};
     require(ucp_ep_create(worker_, &peer, &endpoint_), "ucp_ep_create");
 
     void* packed = nullptr;

@@ -4,7 +4,7 @@ if HAVE_TOOLS
 bin_PROGRAMS += skua_info
 dist_man_MANS += docs/man/skua_info.1
 skua_info_LDFLAGS = $(AM_LDFLAGS) -Wl,-rpath,'$$ORIGIN/../lib/skua'
-skua_info_LDADD = libskuacore.la libskualoader.la -lucp $(CORE_LIBS) $(ZLIB_LIBS) -ldl
+skua_info_LDADD = libprograms.la libskuacore.la libskualoader.la -lucp $(CORE_LIBS) $(ZLIB_LIBS) -ldl
 skua_info_SOURCES = \
 	src/tools/info/anonymiser.cc src/tools/info/anonymiser.h \
 	src/tools/info/answers.h \

@@ -24,6 +24,7 @@ struct Options {
   std::string require;
   std::optional<std::string> root;
   std::optional<std::string> capture;
+  std::optional<std::string> program;
   int timeout = 30;
 };
 
@@ -45,10 +46,14 @@ void declare(CLI::App& app, Options& options) {
   app.add_option("--root", options.root, "Judge this snapshot, and not the host")
       ->option_text("DIR")
       ->excludes(probe);
+  app.add_option("--for", options.program,
+                 "Say instead which UCX this program or Python uses, and if skua fits")
+      ->option_text("PROGRAM")
+      ->excludes(probe, "--root", "--capture", "--require");
   app.add_option("--timeout", options.timeout, "Time limit for each step in a driver (default 30)")
       ->option_text("SECONDS")
       ->check(CLI::Range(1, 3600));
-  app.footer("Exit status: 0 report made, 1 --require not met, 2 no report. See skua_info(1).");
+  app.footer("Exit status: 0 report made, 1 --require or --for not met, 2 no report. See skua_info(1).");
 }
 
 Result<Survey> take_survey(host::Root& root, const Options& options) {
@@ -76,7 +81,17 @@ Style style_for(int output, bool verbose) {
   return style;
 }
 
+Result<int> tell_ucx_of(const std::string& program, bool json) {
+  if (programs::locate(program).empty() && programs::locate(program + "/bin/python").empty())
+    return fail(UCS_ERR_NO_ELEM, "--for: '{}' is no program, library or Python environment", program);
+  const auto found = programs::find_ucx({program});
+  const std::string text = json ? render_json(found) : programs::describe(found);
+  if (dprintf(STDOUT_FILENO, "%s", text.c_str()) < 0) return system_failure("writing the report", errno);
+  return programs::all_fit(found) ? 0 : kUnmet;
+}
+
 Result<int> run(const Options& options) {
+  if (options.program) return tell_ucx_of(*options.program, options.json);
   // UCX and the drivers log to standard output, which belongs to the report.
   const FileDescriptor output(dup(STDOUT_FILENO));
   dup2(STDERR_FILENO, STDOUT_FILENO);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "tools/info/report.h"
+#include "tools/programs/find_ucx.h"
 
 namespace skua::info {
 
@@ -14,5 +15,6 @@ struct Style {
 
 std::string render_text(const Survey& survey, const Report& report, const Style& style);
 std::string render_json(const Survey& survey, const Report& report, bool verbose);
+std::string render_json(const std::vector<programs::FoundUcx>& found);
 
 }  // namespace skua::info

@@ -125,4 +125,15 @@ std::string render_json(const Survey& survey, const Report& report, bool verbose
   return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
 }
 
+std::string render_json(const std::vector<programs::FoundUcx>& found) {
+  Json all = {{"schema", kSchema}, {"ucx", Json::array()}};
+  for (const programs::FoundUcx& ucx : found) {
+    all["ucx"].push_back({{"user", ucx.user},
+                          {"library", ucx.libucp},
+                          {"version", or_null(ucx.version)},
+                          {"fits", ucx.fits()}});
+  }
+  return all.dump(2, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
 }  // namespace skua::info
