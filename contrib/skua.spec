@@ -4,11 +4,6 @@
 %bcond_without verbs
 %bcond_with werror
 
-# The private ABI ties a build to one minor version of UCX.
-%if %{undefined ucx_prefix}
-%global ucx_minor %(pkg-config --modversion ucx 2>/dev/null | cut -d. -f2 | grep . || echo 22)
-%endif
-
 Name:           skua
 Version:        0.1.0
 Release:        1%{?dist}
@@ -20,8 +15,8 @@ ExclusiveArch:  x86_64 aarch64
 BuildRequires:  gcc-c++ make pkgconfig(fmt) pkgconfig(zlib) cli11-devel json-devel
 %if %{undefined ucx_prefix}
 BuildRequires:  ucx-devel >= 1.18
-Requires:       ucx >= 1.%{ucx_minor}
-Requires:       ucx < 1.%[%{ucx_minor} + 1]
+Requires:       ucx >= 1.18
+Requires:       ucx < 1.23
 %else
 # No package provides the libraries of a UCX that was installed by hand.
 %global __requires_exclude ^libuc[mpst]\\.so

@@ -1,4 +1,4 @@
-# rattler-build build --recipe contrib/conda --channel conda-forge [--variant ucx=1.20]
+# rattler-build build --recipe contrib/conda --channel conda-forge
 package:
   name: skua
   version: 0.1.0
@@ -38,17 +38,24 @@ requirements:
     - cuda-cudart-dev_${{ target_platform }}
     - rocr-runtime
   run:
-    # The private ABI ties a build to one minor version of UCX.
-    - ${{ pin_compatible('ucx', lower_bound='x.x', upper_bound='x.x') }}
-  # Only their headers are used: the drivers are opened at run time.
+    # One build serves each of these, whichever headers it had.
+    - ucx >=1.18,<1.23.0a0
   ignore_run_exports:
     from_package:
+      - ucx
+      # Only their headers are used: the drivers are opened at run time.
       - cuda-cudart-dev_${{ target_platform }}
       - rocr-runtime
 
 tests:
   - script:
       - skua_info
+      - UCX_TLS=skua_shm skua_run skua_perftest --local -t all -s 1M -n 2 -w 0 --verify
+  - requirements:
+      run:
+        - ucx 1.18.*
+    script:
+      - skua_info --for skua_perftest | grep 'UCX 1.18'
       - UCX_TLS=skua_shm skua_run skua_perftest --local -t all -s 1M -n 2 -w 0 --verify
 
 about:
