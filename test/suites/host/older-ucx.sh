@@ -1,5 +1,5 @@
 #!/bin/bash
-# The one build under each older UCX, and under one that it does not know.
+# The one build under each older UCX.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 # shellcheck source=test/suites/transfers.bash
@@ -10,8 +10,7 @@ under() { # UCX COMMAND...
 }
 
 launched() { # UCX
-    verified skua_shm cuda rocm under "$1" LD_PRELOAD="$build/stage/lib/libskua.so.0" UCX_TLS=skua_shm,skua_cuda,skua_rocm \
-        "$build/stage/bin/skua_perftest"
+    verified skua_shm cuda rocm under "$1" UCX_TLS=skua_shm,skua_cuda,skua_rocm "$build/stage/bin"/skua_{run,perftest}
 }
 
 linked() { # UCX
@@ -32,3 +31,12 @@ for version in 1.18 1.19 1.20 1.21; do
     check "UCX $version: skua_run moves verified data" launched "$ucx"
     check_output "UCX $version: linking libskua" 'route: staged' linked "$ucx"
 done
+
+# Most of a build from the oldest headers is borrowed from the main one.
+from_oldest_headers() {
+    local variant=$build/variants/ucx-1.18
+    "$top/test/variant" ucx-1.18 all check-abi ABI_LIBDIR="$SKUA_DEPS/ucx-1.22/lib"
+    verified skua_shm cuda rocm under "$SKUA_DEPS/ucx-1.22" UCX_TLS=skua_shm,skua_cuda,skua_rocm \
+        "$variant/stage/bin"/skua_{run,perftest}
+}
+limit=1800 check_output "a build from the headers of 1.18 serves 1.22" ' 0 faults' from_oldest_headers
