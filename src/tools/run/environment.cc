@@ -56,9 +56,10 @@ void add_loading(const Environment& current, const Installation& installation, E
   if (!installation.ucx_scans_folders) {
     settings["LD_PRELOAD"] =
         with_item(value_of(current, "LD_PRELOAD"), installation.library_folder + "/libskua.so.0", ": ");
-  } else if (value_of(current, "UCX_MODULE_DIR", modules.c_str()) == modules) {
+  }
+  if (value_of(current, "UCX_MODULE_DIR", modules.c_str()) == modules) {
     settings["UCX_MODULE_DIR"] = modules;
-  } else {
+  } else if (installation.ucx_scans_folders) {
     settings["UCX_PLUGIN_PATH"] = with_item(value_of(current, "UCX_PLUGIN_PATH"), modules, ":");
   }
 }

@@ -1,5 +1,4 @@
 #include <fmt/core.h>
-#include <ucp/api/ucp_version.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -12,12 +11,11 @@
 #include <string_view>
 
 #include "config.h"
+#include "tools/programs/find_ucx.h"
 #include "tools/run/environment.h"
 
 namespace skua::run {
 namespace {
-
-constexpr int kLastUcxWithoutScan = 21;
 
 // As env(1) has them.
 constexpr int kOwnFailure = 125;
@@ -25,9 +23,11 @@ constexpr int kCannotRun = 126;
 constexpr int kNotFound = 127;
 
 constexpr const char* kUsage = R"(usage: skua_run [OPTION...] COMMAND...
-       skua_run [OPTION...] --env[=sh|tcl|lua]
+       skua_run [OPTION...] --env[=sh|tcl|lua] [COMMAND...]
+       skua_run --check COMMAND...
 Runs COMMAND, such as mpirun or srun, with what UCX, Open MPI and MPICH need to use skua.
 Variables that are already set keep their values.
+  --check        say which UCX the command uses, and whether skua fits it
   --env          print the settings instead, for a job script (sh) or a module file (tcl, lua)
   --mpich-shm    leave MPICH its shared memory: faster for host buffers, but within a node
                  it takes no GPU buffer
@@ -93,15 +93,28 @@ std::string real_path(const std::string& path) {
   return resolved ? resolved.get() : "";
 }
 
+// Where the command shows no UCX, it probably has the one that skua's own programs use.
+bool every_ucx_scans(const std::vector<std::string>& command, const std::string& folder) {
+  auto found = programs::find_ucx(command);
+  if (found.empty()) found = programs::find_ucx({folder + "/skua/libskuacore.so.0"});
+  return std::ranges::all_of(found, &programs::FoundUcx::scans_folders);
+}
+
+int check(const std::vector<std::string>& command) {
+  const auto found = programs::find_ucx(command);
+  fmt::print("{}", programs::describe(found));
+  return programs::all_fit(found) ? 0 : 1;
+}
+
 // Beside the program first, so that an installation can be moved.
-Installation find_installation() {
+Installation find_installation(const std::vector<std::string>& command) {
   const std::string program = real_path("/proc/self/exe");
   const std::string prefix = program.substr(0, program.rfind('/')) + "/..";
   const std::string configured = SKUA_LIBDIR;
   for (const std::string& folder :
        {prefix + configured.substr(configured.rfind('/')), prefix + "/lib", configured}) {
     if (access((folder + "/skua/libskuacore.so.0").c_str(), F_OK) != 0) continue;
-    Installation found{real_path(folder), UCP_API_MINOR > kLastUcxWithoutScan};
+    Installation found{real_path(folder), every_ucx_scans(command, folder)};
     if (!found.ucx_scans_folders && found.library_folder.find_first_of(": ") != std::string::npos) {
       throw std::runtime_error(
           fmt::format("LD_PRELOAD cannot name a file in '{}'; install skua to a path without "
@@ -128,8 +141,9 @@ bool is_orterun(const std::string& program) {
   return false;
 }
 
-Environment settings_for(const Environment& current, Choices choices) {
-  return job_settings(current, ucx_configuration(current), find_installation(), choices);
+Environment settings_for(const Environment& current, Choices choices,
+                         const std::vector<std::string>& command) {
+  return job_settings(current, ucx_configuration(current), find_installation(command), choices);
 }
 
 Choices take_choices(std::vector<std::string>& arguments) {
@@ -148,7 +162,7 @@ Choices take_choices(std::vector<std::string>& arguments) {
 
 int execute(std::vector<std::string> command, Choices choices) {
   const Environment current = current_environment();
-  Environment settings = settings_for(current, choices);
+  Environment settings = settings_for(current, choices, command);
   if (is_orterun(command.front())) forward_through_orterun(current, settings, command);
   for (const auto& [name, value] : settings) setenv(name.c_str(), value.c_str(), 1);
 
@@ -166,13 +180,15 @@ int run(std::vector<std::string> arguments) {
   if (first == "--") arguments.erase(arguments.begin());
   if (!arguments.empty() && (first == "--" || !first.starts_with('-'))) return execute(arguments, choices);
 
+  if (first == "--check" && arguments.size() > 1) return check({arguments.begin() + 1, arguments.end()});
   if (first == "-h" || first == "--help" || first == "--version") {
     fmt::print("{}", first == "--version" ? "skua_run " PACKAGE_VERSION "\n" : kUsage);
     return 0;
   }
   for (const Syntax& syntax : kSyntaxes) {
-    if (first != syntax.flag || arguments.size() != 1) continue;
-    print_settings(settings_for(current_environment(), choices), syntax);
+    if (first != syntax.flag) continue;
+    arguments.erase(arguments.begin());
+    print_settings(settings_for(current_environment(), choices, arguments), syntax);
     return 0;
   }
   fmt::print(stderr, "{}", kUsage);

@@ -5,7 +5,7 @@ source "$(dirname "$0")/../lib.sh"
 # shellcheck source=test/suites/transfers.bash
 source "$top/test/suites/transfers.bash"
 
-make -sC "$build" install DESTDIR="$scratch/root" >/dev/null
+make -sC "$build" install DESTDIR="$scratch/root" >"$scratch/log" 2>&1
 prefix=$scratch/root$(make_variable prefix)
 python=$(python3 -c 'import sys; print(sys.executable)')
 plain=$build/wheel-agent.so
@@ -77,7 +77,8 @@ END
 check "libskua serves a UCX that is opened after it" libskua_first
 
 needs_only_libc() {
-    ! LD_LIBRARY_PATH='' ldd "$prefix/lib/libskua.so.0" | grep -vE 'vdso|ld-linux|lib(c|dl|skuapreload)\.so'
+    bare ldd "$prefix/lib/libskua.so.0" >"$scratch/needed"
+    ! grep -vE 'vdso|ld-linux|lib(c|dl|skuapreload)\.so' "$scratch/needed"
 }
 check "preloading libskua brings neither UCX nor libstdc++" needs_only_libc
 
@@ -94,7 +95,10 @@ chmod +x "$scratch/serve"
 check_output "skua_run --check follows a script behind a launcher" 'uses UCX 1.20' \
     bare PYTHONPATH="$scratch/old" "$run" --check env A=b "$scratch/serve" --port 1
 check_output "skua_run --env fits the command" 'LD_PRELOAD=.*libskua' bare PYTHONPATH="$scratch/old" "$run" --env "$python"
-no_preload() { ! bare PYTHONPATH="$scratch/new" "$run" --env "$python" | grep LD_PRELOAD; }
+no_preload() {
+    bare PYTHONPATH="$scratch/new" "$run" --env "$python" >"$scratch/settings"
+    ! grep LD_PRELOAD "$scratch/settings"
+}
 check "skua_run preloads nothing for UCX 1.22" no_preload
 
 truncate -s 4096 "$prefix/lib/skua/libskua_shm.so.0"
