@@ -2,7 +2,7 @@
 BENCH_CPPFLAGS = $(AM_CPPFLAGS) -iquote $(srcdir)/bench
 
 noinst_LTLIBRARIES += libbenchmemory.la
-libbenchmemory_la_CPPFLAGS = $(BENCH_CPPFLAGS) $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS)
+libbenchmemory_la_CPPFLAGS = $(BENCH_CPPFLAGS) $(CUDA_CPPFLAGS) $(HIP_CPPFLAGS) $(KFD_CPPFLAGS)
 libbenchmemory_la_LIBADD = -ldl
 libbenchmemory_la_SOURCES = \
 	bench/memory/allocator.h \

@@ -16,9 +16,10 @@
 namespace skua::bench {
 namespace {
 
-constexpr std::array<std::string_view, 12> kNames = {
-    "host",        "cuda", "cuda-managed", "cuda-vmm",    "cuda-vmm-nordma", "cuda-pool",
-    "cuda-pinned", "rocm", "rocm-managed", "rocm-pinned", "cuda-vmm-fd",     "cuda-vmm-single"};
+constexpr std::array<std::string_view, 17> kNames = {
+    "host",        "cuda",      "cuda-managed", "cuda-vmm",      "cuda-vmm-nordma", "cuda-pool",
+    "cuda-pinned", "rocm",      "rocm-managed", "rocm-pinned",   "cuda-vmm-fd",     "cuda-vmm-single",
+    "rocm-vmm",    "rocm-pool", "rocm-fine",    "rocm-uncached", "rocm-registered"};
 
 // Patterns pass through the host in pieces, so that checking a buffer adds little resident memory.
 constexpr std::size_t kPiece = std::size_t{1} << 20;
@@ -87,7 +88,8 @@ std::optional<Memory> memory_named(std::string_view name) {
 }
 
 bool is_host(Memory memory) {
-  return memory == Memory::host || memory == Memory::cuda_pinned || memory == Memory::rocm_pinned;
+  return memory == Memory::host || memory == Memory::cuda_pinned || memory == Memory::rocm_pinned ||
+         memory == Memory::rocm_registered;
 }
 
 int device_count(Memory memory) noexcept {

@@ -27,6 +27,11 @@ enum class Memory : std::uint8_t {
   rocm_pinned,
   cuda_vmm_fd,      // as PyTorch's expandable segments: chunks of 20 MiB that export as POSIX descriptors
   cuda_vmm_single,  // one chunk
+  rocm_vmm,         // hipMemMap: two or more chunks behind one range
+  rocm_pool,        // hipMallocAsync
+  rocm_fine,
+  rocm_uncached,
+  rocm_registered,  // hipHostRegister
 };
 
 // "cuda-vmm-nordma" and so on, in the order of the enumeration.

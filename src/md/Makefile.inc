@@ -33,10 +33,14 @@ if HAVE_ROCM
 VENDOR_LIBS += libmdrocm.la
 libmdrocm_la_CPPFLAGS = $(AM_CPPFLAGS) $(ROCM_CPPFLAGS)
 libmdrocm_la_SOURCES = \
+	src/md/rocm/agents.cc src/md/rocm/agents.h \
 	src/md/rocm/allocation_ids.cc src/md/rocm/allocation_ids.h \
+	src/md/rocm/chunks.cc src/md/rocm/chunks.h \
 	src/md/rocm/driver.cc src/md/rocm/driver.h \
 	src/md/rocm/queue.cc src/md/rocm/queue.h \
-	src/md/rocm/runtime.cc src/md/rocm/vendor.h
+	src/md/rocm/runtime.cc src/md/rocm/vendor.h \
+	src/md/rocm/sharing.cc src/md/rocm/sharing.h \
+	src/md/rocm/watch.cc src/md/rocm/watch.h
 endif
 noinst_LTLIBRARIES += $(VENDOR_LIBS)
 

@@ -48,6 +48,16 @@ stage_sim_rocm_libamdhip64_so_LINK = $(SIM_LINK)
 stage_sim_rocm_libamdhip64_so_LDADD = stage/sim/rocm/libhsa-runtime64.so.1 stage/sim/libskuasim.so
 stage_sim_rocm_libamdhip64_so_SOURCES = test/sim/rocm/hip.cc
 
+if HAVE_KFD
+SIMULATORS += stage/sim/libskuasimkfd.so
+test/sim/kfd/%.o: AM_CPPFLAGS += $(KFD_CPPFLAGS)
+stage_sim_libskuasimkfd_so_LINK = $(SIM_LINK)
+stage_sim_libskuasimkfd_so_LDADD = stage/sim/libskuasim.so
+stage_sim_libskuasimkfd_so_SOURCES = \
+	test/sim/kfd/driver.h test/sim/kfd/interposer.cc test/sim/kfd/memory.cc \
+	test/sim/kfd/queues.cc test/sim/kfd/topology.cc
+endif
+
 test/sim/large_pages.o: CXXFLAGS += -fno-sanitize=all
 stage_sim_liblargepages_so_LINK = $(SIM_LINK) -fno-sanitize=all
 stage_sim_liblargepages_so_SOURCES = test/sim/large_pages.cc

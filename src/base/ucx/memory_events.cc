@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <ucm/api/ucm.h>
 #include <ucs/config/global_opts.h>
+#include <ucs/datastruct/list.h>
 
 #include <cstdio>
 
@@ -10,6 +11,17 @@
 #include "base/ucx/version.h"
 
 namespace skua::ucx {
+
+// libucm's ucm_reloc_patch_t, whose header is not installed.
+struct RelocationPatch {
+  const char* symbol;
+  void* replacement;
+  void* previous = nullptr;
+  ucs_list_link_t link{};
+  char** spared_libraries = nullptr;
+};
+extern "C" ucs_status_t ucm_reloc_modify(RelocationPatch* patch);
+
 namespace {
 
 std::uint8_t flags_of(const MemoryRange& range) { return range.registrable ? abi::kMemoryIsRegistrable : 0; }
@@ -77,6 +89,24 @@ void disable_memory_type_cache() {
   ucs_global_opts_set_value("MEMTYPE_CACHE", "n");
   // If the cache exists already and is empty, UCP's short path takes all memory for the host's regardless.
   remember({.base = 0, .length = 1, .type = UCS_MEMORY_TYPE_UNKNOWN});
+}
+
+void report_allocation(const MemoryRange& range) { remember(range); }
+
+bool watch_mappings(MappingListener listener) {
+  ucs_memory_info_t ignored{};
+  ucs_memtype_cache_lookup(nullptr, 1, &ignored);
+  const ucm_event_callback_t forward = [](ucm_event_type_t, ucm_event_t* event, void* to) {
+    reinterpret_cast<MappingListener>(to)(event->mmap.prot, event->mmap.flags, event->mmap.fd);
+  };
+  constexpr int kAfterTheCall = 1000;
+  return ucm_set_event_handler(UCM_EVENT_MMAP, kAfterTheCall, forward, reinterpret_cast<void*>(listener)) ==
+         UCS_OK;
+}
+
+bool redirect_calls(const char* symbol, void* replacement) {
+  // UCX keeps it, for the libraries that are loaded later.
+  return ucm_reloc_modify(new RelocationPatch{symbol, replacement}) == UCS_OK;
 }
 
 ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index) {

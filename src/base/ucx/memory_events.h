@@ -31,6 +31,17 @@ bool hooks_are_live(const std::string& vendor);
 // Makes UCP ask the memory domains about each buffer, where a miss in the cache would mean "host".
 void disable_memory_type_cache();
 
+// Tells the memory-type cache of a range that UCX's own hooks do not report.
+void report_allocation(const MemoryRange& range);
+
+// Has `listener` called after each mmap() from now on, if UCX's hooks see those. The caller may be malloc.
+// The cache exists afterwards, so that the listener can disable it.
+using MappingListener = void (*)(int protection, int flags, int descriptor);
+bool watch_mappings(MappingListener listener);
+
+// Sends every library's calls of `symbol` to `replacement`, in the way of UCX's own ROCm hooks.
+bool redirect_calls(const char* symbol, void* replacement);
+
 // A vendor's GPU number `index` in UCX's topology, under the id that UCX's own CUDA transports give it.
 ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index);
 

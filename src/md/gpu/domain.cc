@@ -29,7 +29,7 @@ constexpr std::uint64_t types_of(const Vendor& vendor) {
 std::uint64_t types_to_stand_in_for() {
   std::uint64_t types = gpu_memory_types();
   for (const Vendor* vendor : vendors()) {
-    types = runtime_of(*vendor) ? types & ~types_of(*vendor) : types | types_of(*vendor);
+    types = has_gpu(*vendor) ? types & ~types_of(*vendor) : types | types_of(*vendor);
   }
   return types;
 }
@@ -73,19 +73,32 @@ struct GpuBlock : HostRegistration {
 
 GpuDomain::GpuDomain(const Vendor& vendor, Settings settings)
     : vendor_(vendor), settings_(std::move(settings)) {
-  const auto& runtime = runtime_of(vendor);
+  has_gpu_ = has_gpu(vendor);
+  if (!has_gpu_) return;
+  watch_allocations();
+  if (!is_dormant(vendor)) std::call_once(attached_, &GpuDomain::attach, this);
+}
+
+void GpuDomain::attach() {
+  const auto& runtime = runtime_of(vendor_);
   if (!runtime) return;
-  runtime_ = *runtime;
-  for (const Device& device : runtime_->devices()) {
+  for (const Device& device : (*runtime)->devices()) {
     system_devices_.push_back(
         ucx::add_gpu_to_topology(device.pci_address, static_cast<int>(system_devices_.size())));
   }
   nic_support_ = std::vector<NicSupport>(system_devices_.size());
-  watch_allocations();
+  (*runtime)->report_frees_to(report_free);
+  runtime_ = *runtime;
+}
+
+std::optional<Allocation> GpuDomain::classify(const void* address) {
+  if (runtime_ == nullptr && has_gpu_ && !is_dormant(vendor_))
+    std::call_once(attached_, &GpuDomain::attach, this);
+  return runtime_ != nullptr ? runtime().classify(address) : std::nullopt;
 }
 
 void GpuDomain::watch_allocations() {
-  runtime_->report_frees_to(report_free);
+  if (vendor_.watch_allocations != nullptr) vendor_.watch_allocations();
   if (ucx::hooks_are_live(vendor_.name)) {
     // A late report would strike the range's new allocations from the memory-type cache, and make them
     // "host".
@@ -93,6 +106,7 @@ void GpuDomain::watch_allocations() {
     return;
   }
   ledger_ = std::make_unique<AllocationLedger>(report_free);
+  if (vendor_.watch_allocations != nullptr) return;
   ucx::disable_memory_type_cache();
   if (log::first_time(fmt::format("no hooks for {}", vendor_.name))) {
     log::diag("UCX has no allocation hooks for {0} here (libucm_{0}), so each buffer costs a driver query",
@@ -105,18 +119,19 @@ void GpuDomain::describe(ucx::abi::DomainAttributes& attributes) const {
   attributes.flags = UCT_MD_FLAG_REG;
   attributes.access_mem_types = attributes.reg_mem_types = gpu_types | bit(UCS_MEMORY_TYPE_HOST);
   attributes.cache_mem_types = gpu_types;  // not the host's: a pin must not outlive its pages
-  if (runtime_ == nullptr) return;
+  if (!has_gpu_) return;
   attributes.flags |= UCT_MD_FLAG_ALLOC;
   attributes.max_alloc = SIZE_MAX;
   attributes.detect_mem_types = attributes.alloc_mem_types =
-      runtime_->has_managed_memory() ? types_of(vendor_) : bit(vendor_.device_type);
+      runtime_ != nullptr && runtime().has_managed_memory() ? types_of(vendor_) : bit(vendor_.device_type);
   attributes.dmabuf_mem_types = serves_dmabufs() ? bit(vendor_.device_type) : 0;
 }
 
 // The host's facts are left until a NIC wants a buffer: reading them may take long.
 bool GpuDomain::serves_dmabufs() const {
   const auto may_export = [](const Device& device) { return device.exports_dmabuf != false; };
-  return settings_.allows(Route::dmabuf) && std::ranges::any_of(runtime_->devices(), may_export);
+  return settings_.allows(Route::dmabuf) &&
+         (runtime_ == nullptr || std::ranges::any_of(runtime().devices(), may_export));
 }
 
 std::vector<ucx::TransportDevice> GpuDomain::devices() const {
@@ -139,13 +154,14 @@ Result<> GpuDomain::deregister_memory(uct_mem_h handle, uct_completion_t* invali
 
 Result<ucx::AllocatedMemory> GpuDomain::allocate(std::size_t length, ucs_memory_type_t type,
                                                  ucs_sys_device_t device) {
-  if (runtime_ == nullptr || (bit(type) & types_of(vendor_)) == 0)
-    return ucx::Domain::allocate(length, type, device);
+  if (!has_gpu_ || (bit(type) & types_of(vendor_)) == 0) return ucx::Domain::allocate(length, type, device);
+  std::call_once(attached_, &GpuDomain::attach, this);
+  SKUA_TRY(runtime_of(vendor_));
   const auto known = std::ranges::find(system_devices_, device);
   const bool named = device != UCS_SYS_DEVICE_ID_UNKNOWN && known != system_devices_.end();
   auto block = std::make_unique<GpuBlock>(nullptr);
   const auto address =
-      runtime_->allocate(named ? static_cast<int>(known - system_devices_.begin()) : -1,
+      runtime().allocate(named ? static_cast<int>(known - system_devices_.begin()) : -1,
                          type == vendor_.device_type ? MemoryKind::device : MemoryKind::managed,
                          std::max<std::size_t>(length, 1));
   // UCP tries an allocation to learn whether it can stage in GPU memory, in processes that use no GPU too.
@@ -159,12 +175,12 @@ Result<ucx::AllocatedMemory> GpuDomain::allocate(std::size_t length, ucs_memory_
 
 Result<> GpuDomain::free(uct_mem_h handle) {
   const std::unique_ptr<GpuBlock> block(static_cast<GpuBlock*>(static_cast<HostRegistration*>(handle)));
-  if (const auto allocation = runtime_->classify(block->address)) report_free(*allocation);
-  return runtime_->free(block->address);
+  if (const auto allocation = runtime().classify(block->address)) report_free(*allocation);
+  return runtime().free(block->address);
 }
 
 ucs_status_t GpuDomain::detect_memory(const void* address, std::size_t /*length*/, ucs_memory_type_t& type) {
-  const auto allocation = runtime_ != nullptr ? runtime_->classify(address) : std::nullopt;
+  const auto allocation = classify(address);
   if (!allocation) return UCS_ERR_INVALID_ADDR;
   type = type_of(*allocation);
   return UCS_OK;
@@ -173,7 +189,7 @@ ucs_status_t GpuDomain::detect_memory(const void* address, std::size_t /*length*
 // A refusal makes UCP ask the next domain, and in the end take the memory for the host's.
 ucs_status_t GpuDomain::query_memory(const void* address, std::size_t length,
                                      ucx::abi::MemoryAttributes& attributes) {
-  const auto allocation = runtime_ != nullptr ? runtime_->classify(address) : std::nullopt;
+  const auto allocation = classify(address);
   if (!allocation) return UCS_ERR_INVALID_ADDR;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   ucx::describe_memory(survey(*allocation, start, length), attributes);
@@ -188,10 +204,10 @@ ucx::MemoryRange GpuDomain::survey(const Allocation& first, std::uintptr_t addre
   std::uintptr_t mapped_end = first.base + first.length;
   bool registrable = (first.rdma_capable && nics_can_register(first)) || first.kind == MemoryKind::managed;
   while (first.kind == MemoryKind::vmm && mapped_end < end) {
-    const auto chunk = runtime_->classify(reinterpret_cast<const void*>(mapped_end));
+    const auto chunk = runtime().classify(reinterpret_cast<const void*>(mapped_end));
     if (!chunk) break;
     note(*chunk);
-    registrable = registrable && chunk->rdma_capable;
+    registrable = registrable && chunk->rdma_capable && runtime().exports_across_chunks();
     mapped_end = chunk->base + chunk->length;
   }
   const std::uintptr_t window = address - (address - first.base) % kWindowBytes;
@@ -217,7 +233,7 @@ bool GpuDomain::nics_can_register(const Allocation& allocation) {
 void GpuDomain::note(const Allocation& allocation) {
   if (!ledger_->note(allocation)) return;
   // Copies on our own streams need this as much as RDMA does.
-  const auto prepared = runtime_->prepare_for_rdma(allocation);
+  const auto prepared = runtime().prepare_for_rdma(allocation);
   if (!prepared && log::first_time(prepared.error().message)) log::report(prepared.error(), log::Level::diag);
 }
 
@@ -240,8 +256,8 @@ Result<std::unique_ptr<Dmabuf>> GpuDomain::export_as_planned(const Allocation& a
                                                              std::size_t length) const {
   const RoutePlan plan = plan_routes(settings_, allocation, {});
   if (std::ranges::find(plan.routes, Route::dmabuf) == plan.routes.end()) return refusal_in(plan);
-  SKUA_TRY(runtime_->prepare_for_rdma(allocation));
-  return runtime_->export_dmabuf(allocation, address, length);
+  SKUA_TRY(runtime().prepare_for_rdma(allocation));
+  return runtime().export_dmabuf(allocation, address, length);
 }
 
 }  // namespace skua::md

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -40,6 +41,9 @@ class GpuDomain : public ucx::Domain {
     bool registrable = true;
   };
 
+  void attach();
+  Runtime& runtime() const { return *runtime_; }
+  std::optional<Allocation> classify(const void* address);
   void watch_allocations();
   bool nics_can_register(const Allocation& allocation);
   bool serves_dmabufs() const;
@@ -52,7 +56,9 @@ class GpuDomain : public ucx::Domain {
 
   const Vendor& vendor_;
   Settings settings_;
-  Runtime* runtime_ = nullptr;                    // null without a GPU
+  bool has_gpu_ = false;
+  std::once_flag attached_;
+  std::atomic<Runtime*> runtime_ = nullptr;       // null without a GPU, and while its driver is dormant
   std::vector<ucs_sys_device_t> system_devices_;  // by Allocation::device
   std::vector<NicSupport> nic_support_;           // likewise
   std::unique_ptr<AllocationLedger> ledger_;

@@ -28,6 +28,7 @@ struct Device {
   std::optional<bool> supports_rdma;
   bool rdma_writes_need_flush = true;  // a kernel may miss a NIC's writes until the NIC reads them back
   DeviceId id{};
+  bool unified_memory = false;  // it has no memory but the host's, as an MI300A
 };
 
 enum class MemoryKind : std::uint8_t { device, vmm, pool, managed };
@@ -137,6 +138,12 @@ class Runtime {
   // Must precede RDMA on either zero-copy route. It makes the application's synchronous copies really so.
   virtual Result<> prepare_for_rdma(const Allocation& allocation) = 0;
 
+  // Lets kernels see what a NIC has written, on GPUs where a read behind the write is not enough.
+  virtual void flush_rdma_writes() {}
+
+  // Whether one dma-buf can hold several VMM chunks.
+  virtual bool exports_across_chunks() const { return true; }
+
   // The range starts in `allocation`, which is rdma_capable. Under VMM it may span further chunks.
   virtual Result<std::unique_ptr<Dmabuf>> export_dmabuf(const Allocation& allocation, std::uintptr_t address,
                                                         std::size_t length) = 0;
@@ -193,6 +200,11 @@ struct Vendor {
   const char* copy_device = name;
   // Whether our copies have been measured to beat that transport's, and so should be chosen over it.
   bool outranks_stock = false;
+  // Where set: whether the host has a GPU whose driver the application has yet to start. Until then the
+  // process has no memory of this vendor, and skua opens the driver only to allocate some.
+  bool (*is_dormant)() = nullptr;
+  // Where set: sees to it that UCP asks about this vendor's memory, whatever hooks UCX has.
+  void (*watch_allocations)() = nullptr;
 };
 
 }  // namespace skua::md

@@ -29,6 +29,11 @@ std::size_t index_of(const Vendor& vendor) {
   return std::ranges::find_if(all, same_name) - all.begin();
 }
 
+bool is_dormant(std::size_t index) {
+  return drivers[index].outcome.load(std::memory_order_acquire) == nullptr &&
+         added[index]->is_dormant != nullptr && added[index]->is_dormant();
+}
+
 const Result<Runtime*>& open_once(std::size_t index) {
   Driver& driver = drivers[index];
   if (const auto* outcome = driver.outcome.load(std::memory_order_acquire)) return *outcome;
@@ -64,12 +69,24 @@ const Vendor& vendor_of(const Runtime& runtime) {
   return *added[index];
 }
 
+bool is_dormant(const Vendor& vendor) { return is_dormant(index_of(vendor)); }
+
+bool has_gpu(const Vendor& vendor) { return is_dormant(vendor) || runtime_of(vendor); }
+
+void flush_rdma_writes() {
+  for (std::size_t index = 0; index < count; ++index) {
+    const auto* outcome = drivers[index].outcome.load(std::memory_order_acquire);
+    if (outcome != nullptr && *outcome) (**outcome)->flush_rdma_writes();
+  }
+}
+
 bool any_gpu() {
-  return std::ranges::any_of(vendors(), [](const Vendor* vendor) { return bool(runtime_of(*vendor)); });
+  return std::ranges::any_of(vendors(), [](const Vendor* vendor) { return has_gpu(*vendor); });
 }
 
 std::optional<Allocation> classify(const void* address) {
   for (std::size_t index = 0; index < count; ++index) {
+    if (is_dormant(index)) continue;
     const auto& runtime = open_once(index);
     if (!runtime) continue;
     if (auto allocation = (*runtime)->classify(address)) return allocation;

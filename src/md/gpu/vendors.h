@@ -16,6 +16,13 @@ std::span<const Vendor* const> vendors();
 const Result<Runtime*>& runtime_of(const Vendor& vendor);
 const Vendor& vendor_of(const Runtime& runtime);
 
+// See Vendor::is_dormant. False once runtime_of() has been called.
+bool is_dormant(const Vendor& vendor);
+
+// These leave a dormant driver alone.
+bool has_gpu(const Vendor& vendor);
+void flush_rdma_writes();
+
 // Whether any vendor's driver shows a GPU.
 bool any_gpu();
 

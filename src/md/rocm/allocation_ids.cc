@@ -15,7 +15,8 @@ void AllocationIds::identify(Allocation& allocation) {
   const bool watched = driver_.hsa_amd_register_deallocation_callback(
                            reinterpret_cast<void*>(allocation.base), on_free, this) == HSA_STATUS_SUCCESS;
   allocation.rdma_capable = allocation.rdma_capable && watched;
-  allocation.id = same && !watched ? known->second.allocation.id : ++last_id_;
+  allocation.shareable = allocation.shareable && watched;
+  allocation.id = same && !watched ? known->second.allocation.id : new_id();
 
   // What overlaps was released unseen.
   auto stale = entries_.lower_bound(allocation.base + allocation.length - 1);

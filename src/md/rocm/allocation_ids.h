@@ -14,12 +14,14 @@ class AllocationIds {
  public:
   explicit AllocationIds(const Driver& driver) : driver_(driver) {}
 
-  // Gives `allocation` its id. Memory whose release would go unseen is made incapable of RDMA, because a
-  // key for it could go stale.
+  // Gives `allocation` its id. Memory whose release would go unseen is neither shared nor capable of RDMA,
+  // because a key for it could go stale.
   void identify(Allocation& allocation);
 
   // The allocation that holds `address`, if it is known and its release will be seen.
   std::optional<Allocation> find(std::uintptr_t address);
+
+  std::uint64_t new_id() { return ++last_id_; }
 
   void set_listener(FreeListener listener) { listener_ = listener; }
 
@@ -35,7 +37,7 @@ class AllocationIds {
   std::atomic<FreeListener> listener_ = nullptr;
   std::shared_mutex mutex_;
   std::map<std::uintptr_t, Entry, std::greater<>> entries_;  // by base; they never overlap
-  std::uint64_t last_id_ = 0;
+  std::atomic<std::uint64_t> last_id_ = 0;
 };
 
 }  // namespace skua::md::rocm

@@ -1,9 +1,87 @@
 #include "md/rocm/driver.h"
 
+#include <glob.h>
+#include <link.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <vector>
+
+#include "base/log.h"
+
 namespace skua::md::rocm {
+namespace {
+
+// A Python wheel brings a runtime of its own, with or without a version or a hash in the file's name.
+std::vector<std::string> loaded_runtimes() {
+  std::vector<std::string> paths;
+  dl_iterate_phdr(
+      [](dl_phdr_info* object, std::size_t, void* found) {
+        const std::string_view path = object->dlpi_name;
+        if (path.substr(path.rfind('/') + 1).starts_with("libhsa-runtime64"))
+          static_cast<std::vector<std::string>*>(found)->emplace_back(path);
+        return 0;
+      },
+      &paths);
+  return paths;
+}
+
+bool is_started(const std::string& path) {
+  const auto library = Library::open(path.c_str());
+  decltype(&hsa_system_get_info) get_info = nullptr;
+  std::uint16_t major = 0;
+  return library && library->find("hsa_system_get_info", get_info) &&
+         get_info(HSA_SYSTEM_INFO_VERSION_MAJOR, &major) == HSA_STATUS_SUCCESS;
+}
+
+std::string choose_runtime() {
+  const auto loaded = loaded_runtimes();
+  if (const auto started = std::ranges::find_if(loaded, is_started); started != loaded.end()) return *started;
+  return loaded.empty() ? "libhsa-runtime64.so.1" : loaded.front();
+}
+
+// The digits and dots that follow `mark` in `text`.
+std::string number_after(std::string_view text, std::string_view mark) {
+  const std::size_t start = text.find(mark);
+  if (start == std::string_view::npos) return {};
+  text.remove_prefix(start + mark.size());
+  return std::string(text.substr(0, text.find_first_not_of("0123456789.")));
+}
+
+// Distributions build ROCr without its release's number, which HIP's file name has: libamdhip64.so.6.4.43484.
+std::string release_of_hip_in(const std::filesystem::path& folder) {
+  glob_t found{};
+  std::string version;
+  if (glob((folder / "libamdhip64.so.*.*.*").c_str(), 0, nullptr, &found) == 0 && found.gl_pathc == 1)
+    version = number_after(found.gl_pathv[0], "libamdhip64.so.");
+  globfree(&found);
+  return version.substr(0, version.rfind('.'));
+}
+
+}  // namespace
+
+bool runtime_is_started() { return std::ranges::any_of(loaded_runtimes(), is_started); }
+
+std::string Driver::release() const {
+  Dl_info object{};
+  std::error_code ignored;
+  const auto file = dladdr(reinterpret_cast<void*>(hsa_init), &object) != 0
+                        ? std::filesystem::canonical(object.dli_fname, ignored)
+                        : std::filesystem::path();
+  std::string installed;
+  std::ifstream(file.parent_path() / "../.info/version") >> installed;
+  const char* build = "";
+  hsa_system_get_info(HSA_AMD_SYSTEM_INFO_BUILD_VERSION, static_cast<void*>(&build));
+  for (const std::string& number : {number_after(installed, ""), number_after(build, "rocm-rel-"),
+                                    release_of_hip_in(file.parent_path())}) {
+    if (!number.empty()) return "ROCm " + number;
+  }
+  return fmt::format("ROCm of unknown release ({})", file.filename().string());
+}
 
 Result<> Driver::load() {
-  const auto opened = Library::open("libhsa-runtime64.so.1");
+  const auto opened = Library::open(choose_runtime().c_str());
   if (!opened) return fail(UCS_ERR_NO_DEVICE, "no ROCm runtime: {}", opened.error().message);
   const Library& library = *opened;
   const char* missing = nullptr;
@@ -24,12 +102,23 @@ Error Driver::failure(const char* call, hsa_status_t status) const {
 hsa_amd_pointer_info_t Driver::pointer_info(const void* address) const {
   hsa_amd_pointer_info_t info{};
   info.size = sizeof(info);
+  if (address == nullptr || process.inherited()) return info;
   // A host pointer is no error. Without an answer UCP takes the memory for the host's, so ask twice.
-  for (int tries = 0; tries < 2 && address != nullptr && !process.inherited(); ++tries) {
-    if (hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr) == HSA_STATUS_SUCCESS) return info;
+  hsa_status_t status = HSA_STATUS_SUCCESS;
+  for (int tries = 0; tries < 2; ++tries) {
+    status = hsa_amd_pointer_info(address, &info, nullptr, nullptr, nullptr);
+    if (status == HSA_STATUS_SUCCESS) return info;
   }
-  info.type = HSA_EXT_POINTER_TYPE_UNKNOWN;
-  return info;
+  warn_of_unclassified(address, failure("hsa_amd_pointer_info", status).message);
+  return {};
+}
+
+void warn_of_unclassified(const void* address, std::string_view cause) {
+  if (!log::first_time(fmt::format("unclassified: {}", cause))) return;
+  log::warn(
+      "{} is taken for host memory, which crashes the process if it is not: {}; fix: use memory that "
+      "hipMalloc, hipMemMap or the host allocated, on a GPU that this process can see",
+      address, cause);
 }
 
 }  // namespace skua::md::rocm

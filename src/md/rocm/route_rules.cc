@@ -105,6 +105,7 @@ Finding judge_bar(const Pairing& pairing) {
 
 std::vector<Reason> dmabuf_reasons(const Pairing& pairing) {
   std::vector<Reason> reasons;
+  if (pairing.device.unified_memory) return reasons;  // its buffers lie in host memory from the start
   for (const auto judge : {judge_p2pdma, judge_move_notify, judge_path, judge_pinning, judge_bar}) {
     if (auto reason = judge(pairing)) reasons.push_back(std::move(*reason));
   }

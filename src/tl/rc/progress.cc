@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "md/gpu/vendors.h"
 #include "tl/rc/interface.h"
 
 namespace skua::rc {
@@ -155,6 +156,7 @@ unsigned Interface::poll_after_chores() {
 unsigned Interface::handle_batch(int count) {
   if (count < 0) [[unlikely]]
     return fail_to_poll(), 0;
+  md::flush_rdma_writes();
   const ibv_wc* completion = batch_.data();
   const ibv_wc* const end = completion + count;
   do {
@@ -176,6 +178,7 @@ void Interface::refill() {
 unsigned Interface::do_chores() {
   has_chores_ = false;
   unsigned count = switchboard_->has_news() ? read_news() : 0;
+  if (!backlog_.empty()) md::flush_rdma_writes();
   // By index and by value: a callback that closes an endpoint adds to it.
   for (std::size_t i = 0; i < backlog_.size(); ++i, ++count) handle(ibv_wc(backlog_[i]));
   backlog_.clear();

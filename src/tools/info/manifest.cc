@@ -45,6 +45,7 @@ void fields(md::Device& value, auto field) {
   field("exports_dmabuf", value.exports_dmabuf);
   field("supports_rdma", value.supports_rdma);
   field("rdma_writes_need_flush", value.rdma_writes_need_flush);
+  field("unified_memory", value.unified_memory);
 }
 
 void fields(PeerAccess& value, auto field) {

@@ -101,7 +101,7 @@ class ZeroCopyTrial {
 
   std::optional<std::uint64_t> spilled_bytes() const {
     const char* attribute = pairing_.rules.family.spilled_attribute;
-    if (attribute == nullptr) return std::nullopt;
+    if (attribute == nullptr || pairing_.device.unified_memory) return std::nullopt;
     return host::Root::live().number(
         fmt::format("{}/{}/{}", host::kPciDevices, pairing_.device.pci_address, attribute));
   }

@@ -23,3 +23,12 @@ copy_batches_CPPFLAGS = $(TEST_CPPFLAGS)
 copy_batches_LDFLAGS = $(TEST_LINK_FLAGS)
 copy_batches_LDADD = libmdcuda.la libbenchmemory.la libskuacore.la $(CORE_LIBS) -ldl
 copy_batches_SOURCES = test/gpu/copy_batches.cc
+
+check_PROGRAMS += rocm_test
+rocm_test_CPPFLAGS = $(TEST_CPPFLAGS)
+rocm_test_LDFLAGS = $(TEST_LINK_FLAGS)
+rocm_test_LDADD = libbenchmemory.la $(TEST_LIBS) -lucp
+rocm_test_SOURCES = \
+	test/gtest/md/rocm/application.h \
+	test/gtest/md/rocm/guest_test.cc \
+	test/gtest/md/rocm/memory_test.cc

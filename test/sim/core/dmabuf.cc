@@ -75,6 +75,18 @@ const Extents* find_dmabuf(int fd) {
   return found == exports().end() ? nullptr : &found->second.extents;
 }
 
+Extents map_kfd_dmabuf(int fd) {
+  if (fcntl(fd, F_GET_SEALS) != kDmabufSeals) return {};
+  auto region = std::make_shared<Region>(Vendor::rocm, Kind::device, 0);
+  const std::size_t length = lseek(fd, 0, SEEK_END);
+  region->pages = allocate_host_pages(length);
+  if (!region->pages ||
+      mmap(region->pages->bytes, length, PROT_READ, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED)
+    return {};
+  region->pages->file = fd;
+  return {{region, 0, length}};
+}
+
 void forget_closed_dmabufs() {
   if (std::none_of(exports().begin(), exports().end(), was_closed)) return;
   DIR* descriptors = opendir("/proc/self/fd");

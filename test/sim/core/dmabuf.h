@@ -1,5 +1,7 @@
 #pragma once
 
+#include <fcntl.h>
+
 #include "sim/core/memory.h"
 
 namespace skua::sim {
@@ -10,6 +12,10 @@ int export_dmabuf(const Extents& extents);
 
 // Null unless `fd` refers to an export of this process.
 const Extents* find_dmabuf(int fd);
+
+// The stand-in for /dev/kfd exports memory files with these seals. Empty for any other descriptor.
+constexpr int kDmabufSeals = F_SEAL_SEAL | F_SEAL_SHRINK | F_SEAL_GROW;
+Extents map_kfd_dmabuf(int fd);
 
 // Applications close dma-bufs with close(), which a driver does not see.
 void forget_closed_dmabufs();

@@ -88,7 +88,8 @@ class SimulatedNic final : public Nic {
     if (!settings().nic_dmabuf) return refuse(EOPNOTSUPP);
     if (skew != iova % page_size() || (access & ~kDmabufAccess) != 0) return refuse(EINVAL);
     if (fcntl(fd, F_GETFD) < 0) return refuse(EBADF);
-    const Extents* exported = find_dmabuf(fd);
+    const Extents of_kfd = map_kfd_dmabuf(fd);
+    const Extents* exported = of_kfd.empty() ? find_dmabuf(fd) : &of_kfd;
     if (exported == nullptr || length == 0 || length > kMemorySize) return refuse(EINVAL);
     const Extents pages = slice(*exported, offset - skew, round_up(skew + length, page_size()));
     if (pages.empty()) return refuse(EINVAL);

@@ -189,14 +189,14 @@ hsa_status_t hsa_amd_pointer_info(const void* ptr, hsa_amd_pointer_info_t* info,
   REQUIRE(ptr != nullptr && info != nullptr && info->size > 0, INVALID_ARGUMENT);
   auto region = find_allocation(ptr);
   if (!region) region = find_lock(ptr);
-  info->type = HSA_EXT_POINTER_TYPE_UNKNOWN;
-  if (!region) return HSA_STATUS_SUCCESS;
-
   hsa_amd_pointer_info_t full{};
   full.size = std::min<std::uint32_t>(info->size, sizeof full);
+  std::memcpy(info, &full, full.size);
+  if (!region) return HSA_STATUS_SUCCESS;
+
   full.type = region->kind == Kind::registered ? HSA_EXT_POINTER_TYPE_LOCKED : HSA_EXT_POINTER_TYPE_HSA;
   full.agentBaseAddress = reinterpret_cast<void*>(region->base);
-  full.hostBaseAddress = region->on_host() ? region->pages->bytes : nullptr;
+  full.hostBaseAddress = region->on_host() ? region->pages->bytes : full.agentBaseAddress;
   full.sizeInBytes = region->length;
   full.agentOwner = agent_of(region->gpu);
   full.global_flags = region->coarse ? HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED

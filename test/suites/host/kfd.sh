@@ -1,0 +1,38 @@
+#!/bin/bash
+# skua_rocm on AMD's real ROCr and HIP. long/kfd runs every wire on every release.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../lib.sh"
+# shellcheck source=test/suites/kfd.bash
+source "$top/test/suites/kfd.bash"
+
+# UCX's ROCm hooks see no VMM memory, so for that memory a library of their name is as good as they.
+with_ucx_hooks() {
+    cc -shared -x c /dev/null -L"$(make_variable ucx_libdir)" -Wl,--no-as-needed -lucs -lucm -o "$scratch/libucm_rocm.so.0"
+    LD_PRELOAD=$scratch/libucm_rocm.so.0 "$@"
+}
+
+common_cases() {
+    unit_tests "memory, and manners in a process" '*'
+    check "ROCm $SKUA_SIM_ROCM: VMM memory with UCX's hooks" with_ucx_hooks transfer tcp rocm-vmm rocm-vmm
+    check_output "ROCm $SKUA_SIM_ROCM: skua_info names the release" "ROCm $SKUA_SIM_ROCM" with_build --sim kfd skua_info
+}
+
+if on_rocm 6.3; then
+    common_cases
+    every_kind skua_shm
+    check "ROCm 6.3: VMM memory over tcp" transfer tcp rocm-vmm rocm-vmm
+    SKUA_SIM_NO_DMABUF=all unit_tests "IPC handles, where amdgpu exports no dma-buf" '*SharesPlainMemory'
+    SKUA_REQUIRE_GPU=rocm check_gtest "ROCm 6.3: the runtime's contract" \
+        with_build --sim kfd "$build/gpu_test" --gtest_filter='Contract.*/rocm:Ucp.*/rocm:Domain.*/rocm'
+    sims=cuda,kfd check "ROCm 6.3: CUDA to ROCm" transfer skua_shm cuda rocm-vmm
+    sims=cuda,kfd check "ROCm 6.3: ROCm to CUDA" transfer tcp rocm cuda-vmm
+fi
+
+if on_rocm 7; then
+    common_cases
+    every_kind tcp
+    check "ROCm 7: pool memory of several chunks" transfer skua_shm rocm-pool rocm-vmm 34000001
+    for model in w7900 mi300x-cpx mi300a; do
+        SKUA_SIM_AMD_GPU=$model unit_tests $model '*.Model*:*AnotherGpu*:*EachKind*:*Locked*'
+    done
+fi
