@@ -1,7 +1,8 @@
 libskuacore_la_SOURCES += \
-	src/tl/copy/endpoint.h \
+	src/tl/copy/endpoint.h src/tl/copy/domain.h \
 	src/tl/copy/interface.cc src/tl/copy/interface.h \
-	src/tl/copy/plugin.cc src/tl/copy/plugin.h
+	src/tl/copy/plugin.cc src/tl/copy/plugin.h \
+	src/tl/copy/stock_peer_watch.cc src/tl/copy/stock_peer_watch.h
 
 if HAVE_CUDA
 plugin_LTLIBRARIES += libuct_skuacuda.la

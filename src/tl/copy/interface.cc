@@ -109,6 +109,7 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   }
   if (on_gpu(question.local_type) && question.remote_type == UCS_MEMORY_TYPE_HOST)
     costs.bandwidth.shared = kThroughGpuFragmentBandwidth;
+  if (on_gpu(question.remote_type)) watch().on_protocol_choice();
 }
 
 void Interface::write_address(uct_iface_addr_t* address) const { std::memcpy(address, &id_, sizeof id_); }
@@ -116,6 +117,7 @@ void Interface::write_address(uct_iface_addr_t* address) const { std::memcpy(add
 Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
   const bool whole = peer.interface != nullptr && peer.interface_length.value_or(sizeof id_) >= sizeof id_;
   if (whole && std::memcmp(peer.interface, &id_, sizeof id_) == 0) return {};
+  watch().on_skua_peer();
   return fail(UCS_ERR_UNREACHABLE, "a copy transport reaches only its own worker");
 }
 

@@ -8,6 +8,7 @@
 #include "base/ucx/interface.h"
 #include "md/gpu/copy_scheduler.h"
 #include "md/gpu/host_registration.h"
+#include "tl/copy/domain.h"
 
 namespace skua::tl::copy {
 
@@ -25,6 +26,7 @@ class Interface final : public ucx::Interface {
                                                       bool outranks_stock);
   Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock, FileDescriptor never_ready);
 
+  StockPeerWatch& watch() const { return static_cast<Domain*>(md)->watch(); }
   ucs_status_t copy_now(const Transfer& transfer);
   ucs_status_t start_copy(const Transfer& transfer, uct_completion_t* completion);
   ucs_status_t flush_then(uct_completion_t* completion);

@@ -1,21 +1,30 @@
 #include "tl/copy/plugin.h"
 
-#include "md/gpu/domain.h"
+#include "tl/copy/domain.h"
 #include "tl/copy/interface.h"
 
 namespace skua::tl::copy {
-namespace {
 
-class Domain final : public md::GpuDomain {
- public:
-  using GpuDomain::GpuDomain;
+// Where UCX's own transport would not do the copies, stock UCX is commonly built without that vendor. Under
+// skua_run every rank has skua.
+Domain::Domain(const md::Vendor& vendor, const Settings& settings)
+    : GpuDomain(vendor, settings),
+      watch_(vendor.outranks_stock || settings.under_run ? nullptr : vendor.name) {}
 
-  Result<std::unique_ptr<ucx::Interface>> open_interface(const ucx::InterfaceArguments& arguments) override {
-    return Interface::open(arguments, outranks_stock());
-  }
-};
+Result<std::unique_ptr<ucx::Interface>> Domain::open_interface(const ucx::InterfaceArguments& arguments) {
+  return Interface::open(arguments, outranks_stock());
+}
 
-}  // namespace
+ucs_status_t Domain::query_memory(const void* address, std::size_t length,
+                                  ucx::abi::MemoryAttributes& attributes) {
+  const ucs_status_t status = GpuDomain::query_memory(address, length, attributes);
+  if (status != UCS_OK) return status;
+  watch_.on_buffer();
+  // Any peer can read a buffer that stock verbs have registered.
+  if ((attributes.field_mask & UCT_MD_MEM_ATTR_FIELD_DMABUF_FD) != 0 && attributes.dmabuf_fd >= 0)
+    watch_.on_zero_copy();
+  return status;
+}
 
 Result<std::unique_ptr<ucx::Domain>> open_domain(const md::Vendor& vendor, const Settings& settings) {
   return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>(vendor, settings));
