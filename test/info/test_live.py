@@ -11,7 +11,7 @@ import struct
 import subprocess
 from pathlib import Path
 
-from tree import Case, codes, report_of, skua_info
+from tree import Case, codes, gpu_routes, report_of, skua_info
 
 TOP = Path(__file__).parents[2]
 STAGE = Path(os.environ["SKUA_BUILD"]) / "stage"
@@ -37,9 +37,26 @@ class Commands(Case):
             self.assertEqual(replayed[key], live[key])
         self.assertEqual(codes(replayed["problems"]), codes(live["problems"]))
 
-    def test_probe_measures_staging(self):
-        report = report_of("--probe", SKUA_SIM_CUDA_GPUS="1", SKUA_SIM_ROCM_GPUS="0")
+    def test_probe_measures_staging_and_verifies_each_route_between_gpus(self):
+        saved = self.folder()
+        report = report_of("--probe", "--capture", saved, SKUA_SIM_CUDA_GPUS="2", SKUA_SIM_ROCM_GPUS="1")
         self.assertGreater(next(gpu for gpu in report["gpus"] if gpu["name"])["staged"][0]["bandwidth_gb_s"], 0)
+        self.assertEqual(set(gpu_routes(report, 1).values()), {"ipc*", "relay* memory-not-shareable"})
+        self.assertEqual(set(gpu_routes(report, 2).values()), {"staged* two-vendors"})
+        self.assertEqual(report_of("--root", saved)["gpu_pairs"], report["gpu_pairs"])
+
+    def test_the_driver_tells_of_peer_access(self):
+        report = report_of("--passive", SKUA_SIM_NO_PEER_ACCESS="1")
+        self.assertEqual([gpu_routes(report, pair)["device"] for pair in (0, 1)], ["ipc", "staged no-peer-access"])
+
+    def test_probe_names_what_breaks_a_route_between_gpus(self):
+        for fault, expected, words in [("cuIpcOpenMemHandle", "relay* sharing-refused", "cuIpcOpenMemHandle"),
+                                       ("cuIpcGetMemHandle=crash", "none intra-node-fault", "second process crashed")]:
+            report = report_of("--probe", SKUA_SIM_CUDA_GPUS="1", SKUA_SIM_ROCM_GPUS="0", SKUA_SIM_FAIL=fault)
+            found = gpu_routes(report)
+            self.assertEqual((found["device"], found["vmm-fd"]), (expected, "ipc*"))
+            text = report["gpu_pairs"][0]["memory"]["device"]["reasons"][0]["text"]
+            self.assertTrue(words in text and "UCX_SKUA_ROUTES" not in text, text)
 
     def test_a_driver_that_hangs_or_crashes_is_a_finding(self):
         for fault, words in [("hang", "asking the NVIDIA driver hung for 2 s"), ("crash", "asking the NVIDIA driver crashed")]:

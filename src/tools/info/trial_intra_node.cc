@@ -69,15 +69,23 @@ class LastWarning {
   }
 
  private:
+  static constexpr std::string_view kOurs = "skua: ";
+  // It is the trial that allows one route only, and not the user. The cause follows.
+  static constexpr std::string_view kOwnSetting = "UCX_SKUA_ROUTES leaves out staged. ";
+
   static ucs_log_func_rc_t keep(const char* /*file*/, unsigned /*line*/, const char* /*function*/,
                                 ucs_log_level_t level, const ucs_log_component_config_t* /*component*/,
                                 const char* format, va_list arguments) {
     if (level != UCS_LOG_LEVEL_ERROR && level != UCS_LOG_LEVEL_WARN) return UCS_LOG_FUNC_RC_CONTINUE;
     char line[512];
     std::vsnprintf(line, sizeof line, format, arguments);
-    constexpr std::string_view kOurs = "skua: ";
+    std::string_view text = line;
     const std::lock_guard lock(mutex_);
-    if (std::string_view(line).starts_with(kOurs)) text_ = line + kOurs.size();
+    if (text.starts_with(kOurs)) {
+      const std::size_t setting = text.find(kOwnSetting);
+      text.remove_prefix(setting != std::string_view::npos ? setting + kOwnSetting.size() : kOurs.size());
+      text_ = text;
+    }
     return ucs_global_opts.log_component.log_level > UCS_LOG_LEVEL_WARN ? UCS_LOG_FUNC_RC_CONTINUE
                                                                         : UCS_LOG_FUNC_RC_STOP;
   }

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "base/counters.h"
+#include "base/ucx/instance.h"
 
 namespace skua::info {
 namespace {
@@ -38,7 +39,8 @@ Result<ucp_context_h> open_context(const std::string& transports, const std::str
   wanted.field_mask = UCP_PARAM_FIELD_FEATURES;
   wanted.features = UCP_FEATURE_RMA;
   ucp_context_h context = nullptr;
-  SKUA_TRY(check(ucp_init(&wanted, config, &context), "ucp_init"));
+  // UCP warns if a program asks for a later API than its own.
+  SKUA_TRY(check(ucp_init_version(1, ucx::kOldestMinor, &wanted, config, &context), "ucp_init"));
   return context;
 }
 

@@ -45,17 +45,18 @@ between() { # SERVER_FOLDER CLIENT_FOLDER [CLIENT_WRAPPER...]
     pod near "$1" skua_perftest >"$scratch/server" 2>&1 &
     local server=$!
     enter=(nsenter --net --target "$holder")
-    UCX_NET_DEVICES=eth0 pod "$far_name" "$2" "${@:3}" skua_perftest "$net.1" -m cuda -t tag_bw,ucp_put_bw,ucp_get \
+    UCX_NET_DEVICES=eth0 pod "$far_name" "$2" "${@:3}" skua_perftest "$net.1" -m "${memory:-cuda}" -t tag_bw,ucp_put_bw,ucp_get \
         -s 1M -n 2 -w 0 --verify --json --timeout 30 2>&1 >"$scratch/rows" | tee "$scratch/client"
     wait $server
     cat "$scratch"/{server,rows}
 }
 
-rows_by_skua() {
+# All three tests moved their bytes by ROUTE; "none" is without skua.
+carried_by() { # ROUTE
     python3 -c 'import json, sys
 rows = [json.loads(line) for line in sys.stdin]
-assert len(rows) == 3 and all(row["verified"] for row in rows)
-print(sum(sum(row["bytes"].values()) - row["bytes"]["host"] == 2 << 20 for row in rows))' <"$scratch/rows"
+routes = [[route for route, count in row["bytes"].items() if count and route != "host"] or ["none"] for row in rows]
+assert routes == 3 * [sys.argv[1:]] and all(row["verified"] for row in rows), routes' "$1" <"$scratch/rows"
 }
 
 joined() {
@@ -75,16 +76,29 @@ time.sleep(600)' "${stale[0]}-live" &
     until [[ -S ${stale[0]}-live ]]; do sleep 0.01; done
     touch -d '1 hour ago' "$scratch"/shared/*
 
-    UCX_TLS=skua_shm,skua_cuda,tcp between shared shared
-    (($(rows_by_skua) == 3))
+    memory=cuda-vmm-fd UCX_TLS=skua_shm,skua_cuda,tcp between shared shared
+    carried_by ipc
     if grep -E 'WARN|ERROR' "$scratch"/{server,client}; then return 1; fi
     [[ $(echo "$scratch"/shared/*) == "${stale[0]}-live" ]]
 }
 check "they meet in a shared folder, and leave it clean" joined
 
+relayed() {
+    memory=cuda-pool between shared shared
+    carried_by relay
+}
+check "merely loaded, it relays pool memory between them" relayed
+
+refused() {
+    SKUA_SIM_NO_IMPORT=1 between shared shared
+    carried_by staged
+    grep "cannot map a peer's GPU memory" "$scratch/client"
+}
+check "where the driver maps nothing, they stage and say so" refused
+
 apart() { # SERVER_SAYS CLIENT_SAYS ARGUMENT...
     between "${@:3}"
-    (($(rows_by_skua) == 0))
+    carried_by none
     # UCP asks only the side that connects first.
     local server client
     server=$(grep -c "cannot join a peer on this host.*$1" "$scratch/server" || :)
