@@ -292,7 +292,7 @@ class GpuToGpu(Case):
         self.gpus(1)
         report = self.judge()
         self.assertEqual(set(gpu_routes(report, 1).values()), {"staged two-vendors"})
-        self.assertEqual(gpu_routes(report, 2), {"device": "ipc", "vmm": "ipc"})
+        self.assertEqual(gpu_routes(report, 2), {"device": "ipc", "vmm": "ipc", "pool": "ipc"})
 
     def test_settings(self):
         self.host.nvidia_gpu()

@@ -11,7 +11,8 @@ namespace {
 using host::State;
 using Finding = std::optional<Reason>;
 
-constexpr MemoryClass kMemoryClasses[] = {{"device", Sharing::handle}, {"vmm", Sharing::descriptor}};
+constexpr MemoryClass kMemoryClasses[] = {
+    {"device", Sharing::handle}, {"vmm", Sharing::descriptor}, {"pool", Sharing::descriptor}};
 constexpr const char* kPeerClients[] = {"amdkfd"};
 constexpr host::Version kKernelThatPins{6, 15, 0};
 constexpr host::Version kDkmsThatPins{6, 14, 14};

@@ -46,13 +46,7 @@ Result<ucp_context_h> open_context(const std::string& transports, const std::str
 
 UcpEnd::~UcpEnd() {
   if (key_ != nullptr) ucp_rkey_destroy(key_);
-  if (endpoint_ != nullptr) {
-    ucp_request_param_t force{};
-    force.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
-    force.flags = UCP_EP_CLOSE_FLAG_FORCE;
-    static_cast<void>(wait(ucp_ep_close_nbx(endpoint_, &force), "ucp_ep_close_nbx"));
-  }
-  if (worker_ != nullptr) ucp_worker_destroy(worker_);
+  if (worker_ != nullptr) ucp_worker_destroy(worker_);  // and its endpoint
   if (memory_ != nullptr) ucp_mem_unmap(context_, memory_);
 }
 
@@ -87,11 +81,9 @@ Result<UcpEnd::Card> UcpEnd::offer(void* buffer, std::size_t length) {
 Result<> UcpEnd::connect(const Card& card) {
   SKUA_TRY(create_worker());
   ucp_ep_params_t peer{};
-  peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
-                    UCP_EP_PARAM_FIELD_ERR_HANDLER;
+  // Not in peer-failure mode, where UCX 1.18 turns gets into messages.
+  peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
   peer.address = reinterpret_cast<const ucp_address_t*>(card.worker.data());
-  peer.err_mode = UCP_ERR_HANDLING_MODE_PEER;
-  peer.err_handler.cb = [](void*, ucp_ep_h, ucs_status_t) {};  // the operations report it too
   SKUA_TRY(check(ucp_ep_create(worker_, &peer, &endpoint_), "ucp_ep_create"));
   buffer_ = card.buffer;
   return check(ucp_ep_rkey_unpack(endpoint_, card.key.data(), &key_), "ucp_ep_rkey_unpack");
