@@ -55,6 +55,7 @@ libskuacore_la_SOURCES += \
 
 libskuacore_la_SOURCES += \
 	src/md/registry/binding.cc src/md/registry/binding.h \
+	src/md/registry/chunk_runs.cc src/md/registry/chunk_runs.h \
 	src/md/registry/directory.cc src/md/registry/directory.h \
 	src/md/registry/exports.cc src/md/registry/exports.h \
 	src/md/registry/imports.cc src/md/registry/imports.h \

@@ -5,6 +5,7 @@
 #include <ucs/config/global_opts.h>
 #include <ucs/datastruct/list.h>
 
+#include <array>
 #include <cstdio>
 
 #include "base/ucx/older.h"
@@ -59,6 +60,12 @@ void report_free(const MemoryRange& range) {
   ucm_event_enter();
   ucm_event_dispatch(UCM_EVENT_MEM_TYPE_FREE, &event);
   ucm_event_leave();
+}
+
+bool is_split_in_cache(std::uintptr_t base, std::size_t length) {
+  std::array<ucs_memory_info_t, 2> found{};  // a newer UCX writes more than an older header declares
+  return ucs_memtype_cache_lookup(reinterpret_cast<const void*>(base), length, found.data()) == UCS_OK &&
+         from_running(found[0].type) == UCS_MEMORY_TYPE_UNKNOWN;
 }
 
 void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes) {

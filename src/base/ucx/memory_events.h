@@ -25,6 +25,9 @@ void report_free(const MemoryRange& range);
 // Answers what `attributes` asks for, except the dma-buf, and tells the memory-type cache.
 void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes);
 
+// Whether the memory-type cache knows the start of the range, but cannot answer for all of it.
+bool is_split_in_cache(std::uintptr_t base, std::size_t length);
+
 // Whether UCX's own allocation hooks for "cuda" or "rocm" work in this process. Installs them if they can.
 bool hooks_are_live(const std::string& vendor);
 

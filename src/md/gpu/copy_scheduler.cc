@@ -23,7 +23,8 @@ struct Batching {
   double bytes_per_microsecond;  // at the least, on a GPU that has nothing else to do
 };
 constexpr Batching kOverPcie{std::size_t{256} << 10, 6, 3, 10e3};
-constexpr Batching kWithinGpus{std::size_t{8} << 20, 4, 2, 100e3};
+constexpr Batching kRelayed{std::size_t{16} << 20, 3, 2, 100e3};
+constexpr Batching kMapped{std::size_t{256} << 20, 2, 2, 100e3};
 
 // A GPU stores single words one after another. In short batches, their senders can go on sooner.
 constexpr std::size_t kMostWords = 8;
@@ -54,7 +55,9 @@ struct CopyScheduler::Lane {
     submitted = finished = 0;
     return {};
   }
-  const Batching& batching() const { return kind == Kind::within_gpus ? kWithinGpus : kOverPcie; }
+  const Batching& batching(const CopyJob& first) const {
+    return kind != Kind::within_gpus ? kOverPcie : first.is_pipelined ? kRelayed : kMapped;
+  }
   bool is_idle() const { return waiting.empty() && running.empty() && suspects.empty(); }
 
   // Of a batch that found the lane idle. Only a poll that finds it running counts: a late one is the
@@ -158,7 +161,7 @@ void CopyScheduler::submit(Lane& lane, bool gather) {
   while (!lane.suspects.empty() && lane.running.empty()) submit_batch(lane, lane.suspects, 1, SIZE_MAX);
   if (lane.waiting.empty() || !lane.suspects.empty()) return;
 
-  const Batching& batching = lane.batching();
+  const Batching& batching = lane.batching(lane.waiting.front());
   const std::size_t most_bytes =
       std::max(batching.least_bytes, (lane.waiting_bytes + lane.running_bytes) / batching.share);
   const bool more_may_come = gather && lane.kind == Kind::within_gpus && lane.last_added == round_ &&
@@ -205,7 +208,8 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
   if (!started) return recover(lane, jobs, started.error());
 
   if (lane.running.empty()) {
-    const auto moving = static_cast<long>(static_cast<double>(bytes) / lane.batching().bytes_per_microsecond);
+    const auto moving =
+        static_cast<long>(static_cast<double>(bytes) / lane.batching(jobs.front()).bytes_per_microsecond);
     const Clock::time_point due = Clock::now() + std::chrono::microseconds(moving);
     lane.timing = {due, due};
   }

@@ -64,6 +64,12 @@ bool Binding::is_current(Range part) const {
   return true;
 }
 
+Range Binding::piece_at(std::uintptr_t address) const {
+  const auto piece =
+      std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.range.end <= address; });
+  return piece == pieces_.end() ? range : Range{std::max(range.begin, piece->range.begin), piece->range.end};
+}
+
 bool Binding::is_dead() const {
   return is_gpu() && std::ranges::none_of(pieces_, [&](const Piece& piece) { return is_current(piece); });
 }

@@ -38,6 +38,7 @@ struct Access {
   std::uint32_t remote_key = 0;
   std::uint64_t rights = 0;
   Allocation allocation;  // without a runtime for host memory
+  Range checked = {};     // around the buffer; this holds for all of it while that is in use
 };
 
 // A range, tied to the very allocations that lay behind it and to the route that was found for them.
@@ -49,6 +50,9 @@ class Binding {
   // The same allocations still lie behind `part`.
   bool is_current(Range part) const;
   bool is_dead() const;
+
+  // The part of the range that lies in one allocation with `address`.
+  Range piece_at(std::uintptr_t address) const;
   bool is_gpu() const { return access.allocation.runtime != nullptr; }
 
   // Whether host memory is still the mapping that was registered. UCP deregisters only some time after

@@ -10,6 +10,7 @@
 #include "base/ucx/boundary.h"
 #include "base/ucx/unmap_events.h"
 #include "md/gpu/vendors.h"
+#include "md/registry/chunk_runs.h"
 #include "md/registry/route_choice.h"
 
 namespace skua::md {
@@ -128,7 +129,10 @@ Result<Access> Registry::access(Registration& registration, std::uintptr_t addre
   if (!binding.range.holds(wanted)) return outside(wanted, "their GPU allocation");
   if (binding.refusal) return *binding.refusal;
   announce_downgrade(binding);
-  return binding.access;
+  Access access = binding.access;
+  access.checked = binding.piece_at(address);
+  if (!access.checked.holds(wanted)) join_chunks_in_cache(wanted, registration.range_);
+  return access;
 }
 
 Result<RemoteKey> Registry::key(Registration& registration, void* address, std::size_t length) {
@@ -142,6 +146,9 @@ Result<RemoteKey> Registry::key(Registration& registration, void* address, std::
   }
   const Binding& binding =
       lock ? current_binding(*lock, registration, wanted) : *registration.bindings_.front();
+  if (binding.piece_at(wanted.begin).end < std::min(wanted.end, binding.range.end)) {
+    join_chunks_in_cache(wanted, registration.range_);
+  }
   const Access& access = binding.access;
   return RemoteKey(access.route, access.direct, access.needs_flush,
                    access.direct ? access.remote_key : binding.token);

@@ -256,8 +256,9 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   if (length > interface().max_transfer())
     return refuse_length("put or get", length, interface().max_transfer());
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
-  const auto access = access_to(*iov);
-  if (!access) return access.error().status;
+  const auto found = access_to(*iov);
+  if (!found) return found.error().status;
+  const md::Access* access = *found;
   if (!access->direct || !key.direct()) return stage(is_put, *iov, *access, remote, key.bits(), completion);
 
   if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;

@@ -18,9 +18,9 @@ constexpr ucx::Costs kHostZcopy    { 1.5e-6,          0,         0,  180e-9, {28
 constexpr ucx::Costs kStaged       { 150e-9,          0,         0,  180e-9, {28e9,    0}};
 // The same where cuda_ipc may serve the pair, which then must not be striped with it.
 constexpr ucx::Costs kStagedAlike  { 150e-9,          0,         0,  180e-9, { 4e9, 24e9}};
-// The routes ipc and relay. An H100 takes 10 us and moves 1,400 GB/s. UCP is told less than one blocking copy
-// takes, since it charges a blocking eager send for only one of its two; and enough to leave cuda_ipc out.
-constexpr ucx::Costs kGpuToGpu     { 300e-9,          0,         0,    3e-6, {4e12,    0}};
+// The routes ipc and relay. The latency keeps a blocking send eager up to about stock's limit, 3.9 KB at two
+// ranks a node: programs that send before they receive rely on it. The bandwidth leaves cuda_ipc out.
+constexpr ucx::Costs kGpuToGpu     { 300e-9,          0,         0, 5.95e-6, {4e12,    0}};
 // clang-format on
 
 // For each side that stages. As the copy transport's, or UCP would go by way of that.

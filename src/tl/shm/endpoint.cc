@@ -91,7 +91,7 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   if (count == 0 || iov->length * iov->count == 0) return UCS_OK;
   if (const ucs_status_t status = ready_for(key); status != UCS_OK) return status;
   const auto access = access_to(*iov);
-  return access ? stage(is_put, *iov, *access, remote, key, completion) : access.error().status;
+  return access ? stage(is_put, *iov, **access, remote, key, completion) : access.error().status;
 }
 
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {

@@ -3,18 +3,21 @@
 namespace skua::transfer {
 namespace {
 
-// What staging takes beyond a copy within the GPU, on an H100 with PCIe 5.
-constexpr double kStagingNanoseconds = 10'000;
-constexpr double kStagingNanosecondsPerTransfer = 1500;
+// Measured on an H200 with PCIe 5, in nanoseconds. Staging and relay make two copies, and a copy engine
+// starts sooner than a kernel.
+constexpr double kStagingStart = 20'000;
+constexpr double kIpcStart = 12'000;
+constexpr double kRelayStart = 26'000;
+constexpr double kStagingPerFurtherTransfer = 2500;
 constexpr double kStagingBytesPerNanosecond = 25;
 
 // Copy engines neither wait for a time slice nor queue behind kernels.
 bool staging_beats(Path path, const Load& load) {
-  if (load.extra_delay.count() == 0) return false;
-  const double staging = kStagingNanoseconds +
-                         kStagingNanosecondsPerTransfer * static_cast<double>(load.transfers) +
+  const auto delay = static_cast<double>(load.extra_delay.count());
+  const double staging = kStagingStart +
+                         kStagingPerFurtherTransfer * (static_cast<double>(load.transfers) - 1) +
                          static_cast<double>(load.bytes) / kStagingBytesPerNanosecond;
-  return staging < static_cast<double>(load.extra_delay.count() * (path == Path::relay ? 2 : 1));
+  return staging < (path == Path::relay ? kRelayStart + 2 * delay : kIpcStart + delay);
 }
 
 }  // namespace

@@ -244,7 +244,7 @@ Initiator::Part& Initiator::cut(Transfer& transfer, std::size_t length, bool is_
   part.length = length;
   part.step = Part::Step::queued;
   part.transfer = &transfer;
-  part.is_request = is_request;
+  part.is_request = part.is_pipelined = is_request;
   if (is_request) ++transfer.link->state.outgoing.requests;
   ++transfer.fragments;
   transfer.started += length;
@@ -455,6 +455,7 @@ unsigned Initiator::run_completions(Queue<Transfer>& finished) {
   for (; !finished.empty(); ++count) {
     Transfer& transfer = finished.pop();
     if (--transfer.link->state.outgoing.transfers == 0) --busy_links_;
+    ++transfer.origin->completed;
     --std::exchange(transfer.origin, nullptr)->transfers;
     --load_.transfers;
     load_.bytes -= transfer.length;

@@ -31,6 +31,7 @@ Result<> Responder::take_request(Link& link, const Message& message) {
   if (incoming.requests++ == 0) ++busy_links_;
   Request& request = requests_.take();
   request.role = this;
+  request.is_pipelined = true;
   request.link = &link;
   request.sends = message.kind == Kind::read;
   request.address = message.address;

@@ -80,7 +80,13 @@ void Endpoint::update_hold() {
   held_ = failure_ != UCS_OK || fenced_ || (!pending_.empty() && !dispatching_);
 }
 
-Result<md::Access> Endpoint::access_to(const uct_iov_t& iov) {
+Result<const md::Access*> Endpoint::access_to(const uct_iov_t& iov) {
+  const auto address = reinterpret_cast<std::uintptr_t>(iov.buffer);
+  if (iov.memh != UCT_MEM_HANDLE_NULL && iov.memh == access_handle_ &&
+      access_valid_at_ == origin_.completed && iov.count == 1 &&
+      access_.checked.holds({address, address + iov.length})) {
+    return &access_;
+  }
   auto access = [&]() -> Result<md::Access> {
     if (iov.memh == UCT_MEM_HANDLE_NULL) {
       return skua::fail(UCS_ERR_INVALID_PARAM, "a zero-copy buffer has no memory handle");
@@ -88,11 +94,25 @@ Result<md::Access> Endpoint::access_to(const uct_iov_t& iov) {
     if (iov.count > 1 && iov.stride != iov.length) {
       return skua::fail(UCS_ERR_UNSUPPORTED, "a zero-copy buffer must be contiguous");
     }
-    return wire().registry().access(*static_cast<md::Registration*>(iov.memh),
-                                    reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count);
+    return wire().registry().access(*static_cast<md::Registration*>(iov.memh), address,
+                                    iov.length * iov.count);
   }();
-  if (!access) wire().engine_for(*this).refuse(*link_, origin_, access.error());
-  return access;
+  if (!access) {
+    wire().engine_for(*this).refuse(*link_, origin_, access.error());
+    return access.error();
+  }
+  // Neighbouring chunks of one registration that are both in use.
+  const md::Range known = access_.checked;
+  const bool adjoins = iov.memh == access_handle_ && access_valid_at_ == origin_.completed &&
+                       !access->direct && !access_.direct &&
+                       access->allocation.context == access_.allocation.context &&
+                       known.begin <= access->checked.end && access->checked.begin <= known.end;
+  access_ = *access;
+  if (adjoins)
+    access_.checked = {std::min(known.begin, access_.checked.begin),
+                       std::max(known.end, access_.checked.end)};
+  access_handle_ = UCT_MEM_HANDLE_NULL;
+  return &access_;
 }
 
 transfer::RemoteBuffer Endpoint::remote_buffer(std::uint64_t address, uct_rkey_t key) {
@@ -104,8 +124,11 @@ ucs_status_t Endpoint::stage(bool is_put, const uct_iov_t& iov, const md::Access
   const transfer::LocalBuffer here{reinterpret_cast<std::uintptr_t>(iov.buffer), iov.length * iov.count,
                                    access};
   transfer::Engine& engine = wire().engine_for(*this);
-  return is_put ? engine.put(here, remote_buffer(remote, key), completion)
-                : engine.get(here, remote_buffer(remote, key), completion);
+  const ucs_status_t status = is_put ? engine.put(here, remote_buffer(remote, key), completion)
+                                     : engine.get(here, remote_buffer(remote, key), completion);
+  access_handle_ = status == UCS_INPROGRESS ? iov.memh : UCT_MEM_HANDLE_NULL;
+  access_valid_at_ = origin_.completed;
+  return status;
 }
 
 ucs_status_t Endpoint::stage_put_short(const void* buffer, unsigned length, std::uint64_t remote,

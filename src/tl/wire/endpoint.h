@@ -70,7 +70,7 @@ class Endpoint : public ucx::Endpoint {
                                std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
 
   // How this side reaches `iov`, which is not empty. An error has been logged, and is to be returned.
-  Result<md::Access> access_to(const uct_iov_t& iov);
+  Result<const md::Access*> access_to(const uct_iov_t& iov);
 
   // The staged half of a flush without UCT_FLUSH_FLAG_CANCEL: the wire's own half follows on UCS_OK.
   ucs_status_t flush_staged(uct_completion_t* completion);
@@ -104,6 +104,12 @@ class Endpoint : public ucx::Endpoint {
   unsigned dispatch_pending();
 
   const std::uint64_t peer_;
+  // The access of the latest buffer that the engine took. That cannot be freed before the engine next
+  // completes something, so until then its neighbours need no look at the registry or the driver.
+  md::Access access_;
+  uct_mem_h access_handle_ = UCT_MEM_HANDLE_NULL;
+  std::uint64_t access_valid_at_ = 0;  // the origin's count of completions
+
   transfer::Origin origin_;
   bool held_ = false;
   bool fenced_ = false;

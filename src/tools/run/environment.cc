@@ -99,6 +99,9 @@ Environment job_settings(const Environment& current, const Environment& configur
   // The plugins change the defaults of each node, so that UCX's own settings outrank them from any source.
   add_default(given, {"UCX_SKUA_RUN", "y"}, settings);
 
+  // UCP drops the errors of the endpoints that it flushes for a worker.
+  add_default(given, {"UCX_FLUSH_WORKER_EPS", "n"}, settings);
+
   for (const Default& setting : kMpiDefaults) add_default(current, setting, settings);
   if (!choices.mpich_shm) add_default(current, kNoMpichShm, settings);
   if (choices.ucx_windows) add_default(current, kUcxWindows, settings);
