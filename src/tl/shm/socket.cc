@@ -23,8 +23,8 @@ struct Address {
   socklen_t length;
 };
 
-struct Envelope {
-  Envelope(void* bytes, std::size_t length) : payload{bytes, length} {
+struct SocketMessage {
+  SocketMessage(void* bytes, std::size_t length) : payload{bytes, length} {
     header.msg_iov = &payload;
     header.msg_iovlen = 1;
     header.msg_control = control;
@@ -100,16 +100,16 @@ bool Socket::is_same_user() const {
 
 Result<> Socket::send(const Notice& notice, std::initializer_list<int> descriptors) const {
   auto bytes = encode(notice);
-  Envelope envelope(bytes.data(), bytes.size());
+  SocketMessage message(bytes.data(), bytes.size());
   if (const std::size_t size = descriptors.size() * sizeof(int); size == 0) {
-    envelope.header.msg_controllen = 0;
+    message.header.msg_controllen = 0;
   } else {
-    cmsghdr* control = CMSG_FIRSTHDR(&envelope.header);
+    cmsghdr* control = CMSG_FIRSTHDR(&message.header);
     *control = {CMSG_LEN(size), SOL_SOCKET, SCM_RIGHTS};
     std::memcpy(CMSG_DATA(control), descriptors.begin(), size);
-    envelope.header.msg_controllen = CMSG_SPACE(size);
+    message.header.msg_controllen = CMSG_SPACE(size);
   }
-  if (sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) >= 0) return {};
+  if (sendmsg(fd(), &message.header, MSG_NOSIGNAL) >= 0) return {};
   if (errno == EPIPE || errno == ECONNRESET) return peer_is_gone();
   // The user's descriptors in flight are limited, and come free as peers take them.
   return system_failure("sendmsg", errno == ETOOMANYREFS ? EAGAIN : errno);
@@ -117,15 +117,15 @@ Result<> Socket::send(const Notice& notice, std::initializer_list<int> descripto
 
 Result<std::optional<Socket::Received>> Socket::receive() const {
   std::array<std::byte, Notice::kSize + 1> bytes{};
-  Envelope envelope(bytes.data(), bytes.size());
-  ssize_t length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  SocketMessage message(bytes.data(), bytes.size());
+  ssize_t length = recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC);
   // A peer that left something unread causes this once, ahead of what it sent.
-  if (length < 0 && errno == ECONNRESET) length = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  if (length < 0 && errno == ECONNRESET) length = recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC);
   if (length < 0 && (errno == EAGAIN || errno == EINTR)) return std::optional<Received>();
   if (length <= 0) return peer_is_gone();
 
-  auto descriptors = descriptors_in(envelope.header);
-  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) return system_failure("receiving descriptors", EMFILE);
+  auto descriptors = descriptors_in(message.header);
+  if ((message.header.msg_flags & MSG_CTRUNC) != 0) return system_failure("receiving descriptors", EMFILE);
   const auto notice = decode_notice(std::span(bytes).first(length));
   SKUA_TRY(notice);
   return std::optional(Received{*notice, std::move(descriptors)});

@@ -65,7 +65,7 @@ Result<Survey> take_survey(host::Root& root, const Options& options) {
                       : options.passive ? Depth::questions
                                         : Depth::registration;
   if (root.is_live()) inquire(survey, depth, std::chrono::seconds(options.timeout));
-  survey.heed_trials();
+  survey.apply_trials();
   return survey;
 }
 

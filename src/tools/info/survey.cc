@@ -41,7 +41,7 @@ const char* name_of(LeftOut why) {
   return names[static_cast<int>(why)];
 }
 
-void Survey::heed_trials() {
+void Survey::apply_trials() {
   for (const Trial& trial : answers.trials) {
     if (trial.outcome != Trial::Outcome::registered && trial.outcome != Trial::Outcome::verified) continue;
     for (host::GpuStack& stack : machine.stacks) {

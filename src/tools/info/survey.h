@@ -47,7 +47,7 @@ struct Survey {
   Answers answers;
 
   // What a trial has used is there, whatever the files and the drivers say.
-  void heed_trials();
+  void apply_trials();
 
   std::vector<GpuEntry> all_gpus() const;
   std::vector<GpuEntry> gpus() const;  // but those that are left out

@@ -13,7 +13,7 @@
 #include "tools/info/ucp_end.h"
 #include "tools/info/ucx_side.h"
 
-// An initiator gets from and puts to a target, which is a second process. For each trial it sends an Order
+// An initiator gets from and puts to a target, which is a second process. For each trial it sends a Request
 // and then a byte that asks for the check of the put. The target answers each with a Reply.
 namespace skua::info {
 namespace {
@@ -25,7 +25,7 @@ constexpr std::size_t kBytes = (std::size_t{9} << 20) + 3;
 constexpr std::uint64_t kGetSeed = 1;
 constexpr std::uint64_t kPutSeed = 2;
 
-struct Order {
+struct Request {
   char vendor[32];
   int device;
   Route route;
@@ -34,13 +34,13 @@ struct Order {
 
 struct Reply {
   char error[256];  // empty for none
-  UcpEnd::Card card;
+  UcpEnd::RemoteBuffer remote;
 };
 
-Order order_for(const IntraNodeTrial& trial, const std::string& vendor, int device) {
-  Order order{{}, device, trial.route, trial.by_descriptor};
-  vendor.copy(order.vendor, sizeof order.vendor - 1);
-  return order;
+Request request_for(const IntraNodeTrial& trial, const std::string& vendor, int device) {
+  Request request{{}, device, trial.route, trial.by_descriptor};
+  vendor.copy(request.vendor, sizeof request.vendor - 1);
+  return request;
 }
 
 template <class Message>
@@ -53,7 +53,7 @@ bool receive_from(int socket, Message& message) {
   return TEMP_FAILURE_RETRY(recv(socket, &message, sizeof message, 0)) == sizeof message;
 }
 
-bool has_news(int socket) {
+bool is_readable(int socket) {
   pollfd watched{socket, POLLIN, 0};
   return poll(&watched, 1, 0) > 0;
 }
@@ -110,13 +110,13 @@ class Side {
   }
 
   // The relay is tried on memory that needs it, where the vendor has any that skua can allocate.
-  static Result<GpuBuffer> allocate(const Order& order) {
-    const md::Runtime* runtime = runtime_named(order.vendor);
-    const bool managed = order.route == Route::relay && runtime != nullptr && runtime->has_managed_memory();
-    return GpuBuffer::allocate({order.vendor, order.device, ""}, kBytes,
-                               order.by_descriptor ? md::MemoryKind::vmm
-                               : managed           ? md::MemoryKind::managed
-                                                   : md::MemoryKind::device);
+  static Result<GpuBuffer> allocate(const Request& request) {
+    const md::Runtime* runtime = runtime_named(request.vendor);
+    const bool managed = request.route == Route::relay && runtime != nullptr && runtime->has_managed_memory();
+    return GpuBuffer::allocate({request.vendor, request.device, ""}, kBytes,
+                               request.by_descriptor ? md::MemoryKind::vmm
+                               : managed             ? md::MemoryKind::managed
+                                                     : md::MemoryKind::device);
   }
 
  private:
@@ -136,17 +136,17 @@ Result<> check(const GpuBuffer& buffer, std::uint64_t seed, const char* after) {
 }
 
 // Sends the first reply, unless it fails before. Its result is the last reply.
-Result<> serve(Side& side, int socket, const Order& order) {
-  const auto context = side.context_for(order.route);
+Result<> serve(Side& side, int socket, const Request& request) {
+  const auto context = side.context_for(request.route);
   SKUA_TRY(context);
-  const auto buffer = Side::allocate(order);
+  const auto buffer = Side::allocate(request);
   SKUA_TRY(buffer);
   SKUA_TRY(fill(*buffer, kGetSeed));
   UcpEnd end(*context, nullptr);
-  const auto card = end.offer(buffer->address(), kBytes);
-  SKUA_TRY(card);
-  send_to(socket, Reply{{}, *card});
-  while (!has_news(socket)) end.progress();
+  const auto remote = end.offer(buffer->address(), kBytes);
+  SKUA_TRY(remote);
+  send_to(socket, Reply{{}, *remote});
+  while (!is_readable(socket)) end.progress();
   if (char asked = 0; !receive_from(socket, asked)) _exit(0);
   return check(*buffer, kPutSeed, "a put");
 }
@@ -154,9 +154,9 @@ Result<> serve(Side& side, int socket, const Order& order) {
 [[noreturn]] void be_target(int socket) try {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   Side side;
-  for (Order order{}; receive_from(socket, order);) {
+  for (Request request{}; receive_from(socket, request);) {
     Reply reply{};
-    if (const Result<> served = serve(side, socket, order); !served)
+    if (const Result<> served = serve(side, socket, request); !served)
       served.error().message.copy(reply.error, sizeof reply.error - 1);
     send_to(socket, reply);
   }
@@ -182,24 +182,24 @@ class Initiator {
   }
 
   template <class Message>
-  Result<UcpEnd::Card> ask(const Message& message) {
+  Result<UcpEnd::RemoteBuffer> ask(const Message& message) {
     Reply reply{};
     if (!send_to(socket_, message) || !receive_from(socket_, reply)) return target_died();
     if (*reply.error != '\0') return fail(UCS_ERR_IO_ERROR, "{}", reply.error);
-    return reply.card;
+    return reply.remote;
   }
 
   Result<> attempt(const IntraNodeTrial& trial) {
     const auto context = side_.context_for(trial.route);
     SKUA_TRY(context);
-    const auto buffer = Side::allocate(order_for(trial, trial.vendor, trial.device));
+    const auto buffer = Side::allocate(request_for(trial, trial.vendor, trial.device));
     SKUA_TRY(buffer);
     SKUA_TRY(fill(*buffer, 0));
-    const auto card = ask(order_for(trial, trial.peer_vendor, trial.peer_device));
-    SKUA_TRY(card);
+    const auto remote = ask(request_for(trial, trial.peer_vendor, trial.peer_device));
+    SKUA_TRY(remote);
 
     const std::uint64_t before = bytes_moved(trial.route);
-    const Result<> moved = move_both_ways(*context, *card, *buffer, trial.route);
+    const Result<> moved = move_both_ways(*context, *remote, *buffer, trial.route);
     const auto arrived = ask(char{});
     if (outcome_ == Outcome::died) return target_died();
     SKUA_TRY(moved);
@@ -211,10 +211,10 @@ class Initiator {
     return {};
   }
 
-  Result<> move_both_ways(ucp_context_h context, const UcpEnd::Card& card, const GpuBuffer& buffer,
+  Result<> move_both_ways(ucp_context_h context, const UcpEnd::RemoteBuffer& remote, const GpuBuffer& buffer,
                           Route route) {
-    UcpEnd end(context, [&] { return has_news(socket_) ? target_died() : Result<>(); });
-    SKUA_TRY(end.connect(card));
+    UcpEnd end(context, [&] { return is_readable(socket_) ? target_died() : Result<>(); });
+    SKUA_TRY(end.connect(remote));
     // A job takes the next route after an error, and staging is the last.
     const auto explained = [&](const Result<>& result) -> Result<> {
       const std::string warning = LastWarning::take();

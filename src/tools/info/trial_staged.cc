@@ -55,13 +55,13 @@ Result<> run(Trial& trial, Trial::Outcome& outcome, const Announce& announce) {
   auto wanted = make_pattern(kMostBytes, 1);
   SKUA_TRY(source->copy(md::Direction::to_device, wanted));
   UcpEnd responder(*context, nullptr);
-  const auto card = responder.offer(target->address(), kMostBytes);
-  SKUA_TRY(card);
+  const auto remote = responder.offer(target->address(), kMostBytes);
+  SKUA_TRY(remote);
   UcpEnd initiator(*context, [&] {
     responder.progress();
     return Result<>();
   });
-  SKUA_TRY(initiator.connect(*card));
+  SKUA_TRY(initiator.connect(*remote));
 
   outcome = Trial::Outcome::fault;
   announce("staging over " + wire);

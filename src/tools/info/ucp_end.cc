@@ -55,13 +55,13 @@ Result<> UcpEnd::create_worker() {
   return check(ucp_worker_create(context_, &plain, &worker_), "ucp_worker_create");
 }
 
-Result<UcpEnd::Card> UcpEnd::offer(void* buffer, std::size_t length) {
+Result<UcpEnd::RemoteBuffer> UcpEnd::offer(void* buffer, std::size_t length) {
   SKUA_TRY(create_worker());
-  Card card{{}, {}, reinterpret_cast<std::uintptr_t>(buffer)};
+  RemoteBuffer remote{{}, {}, reinterpret_cast<std::uintptr_t>(buffer)};
   ucp_address_t* address = nullptr;
   std::size_t size = 0;
   SKUA_TRY(check(ucp_worker_get_address(worker_, &address, &size), "ucp_worker_get_address"));
-  const Result<> address_fits = copy_into(card.worker, address, size);
+  const Result<> address_fits = copy_into(remote.worker, address, size);
   ucp_worker_release_address(worker_, address);
   SKUA_TRY(address_fits);
 
@@ -72,21 +72,21 @@ Result<UcpEnd::Card> UcpEnd::offer(void* buffer, std::size_t length) {
   SKUA_TRY(check(ucp_mem_map(context_, &range, &memory_), "ucp_mem_map"));
   void* packed = nullptr;
   SKUA_TRY(check(ucp_rkey_pack(context_, memory_, &packed, &size), "ucp_rkey_pack"));
-  const Result<> key_fits = copy_into(card.key, packed, size);
+  const Result<> key_fits = copy_into(remote.key, packed, size);
   ucp_rkey_buffer_release(packed);
   SKUA_TRY(key_fits);
-  return card;
+  return remote;
 }
 
-Result<> UcpEnd::connect(const Card& card) {
+Result<> UcpEnd::connect(const RemoteBuffer& remote) {
   SKUA_TRY(create_worker());
   ucp_ep_params_t peer{};
   // Not in peer-failure mode, where UCX 1.18 turns gets into messages.
   peer.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS;
-  peer.address = reinterpret_cast<const ucp_address_t*>(card.worker.data());
+  peer.address = reinterpret_cast<const ucp_address_t*>(remote.worker.data());
   SKUA_TRY(check(ucp_ep_create(worker_, &peer, &endpoint_), "ucp_ep_create"));
-  buffer_ = card.buffer;
-  return check(ucp_ep_rkey_unpack(endpoint_, card.key.data(), &key_), "ucp_ep_rkey_unpack");
+  buffer_ = remote.buffer;
+  return check(ucp_ep_rkey_unpack(endpoint_, remote.key.data(), &key_), "ucp_ep_rkey_unpack");
 }
 
 Result<> UcpEnd::put(const void* source, std::size_t length) {

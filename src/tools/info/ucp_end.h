@@ -20,7 +20,7 @@ Result<ucp_context_h> open_context(const std::string& transports, const std::str
 // A worker, which offers one buffer or reaches another worker's.
 class UcpEnd {
  public:
-  struct Card {
+  struct RemoteBuffer {
     std::array<std::byte, 4096> worker;
     std::array<std::byte, 1024> key;
     std::uint64_t buffer;
@@ -33,8 +33,8 @@ class UcpEnd {
   UcpEnd& operator=(const UcpEnd&) = delete;
   ~UcpEnd();
 
-  Result<Card> offer(void* buffer, std::size_t length);
-  Result<> connect(const Card& card);
+  Result<RemoteBuffer> offer(void* buffer, std::size_t length);
+  Result<> connect(const RemoteBuffer& remote);
 
   // They return when the bytes are in place.
   Result<> put(const void* source, std::size_t length);

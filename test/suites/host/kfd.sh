@@ -20,6 +20,7 @@ common_cases() {
 if on_rocm 6.3; then
     common_cases
     every_kind skua_shm
+    check_output "ROCm 6.3: skua_info verifies ipc" 'every other pair( +ipc\*){3}' with_build --sim kfd skua_info --probe
     check "ROCm 6.3: VMM memory over tcp" transfer tcp rocm-vmm rocm-vmm
     SKUA_SIM_NO_DMABUF=all unit_tests "IPC handles, where amdgpu exports no dma-buf" '*SharesPlainMemory'
     SKUA_REQUIRE_GPU=rocm check_gtest "ROCm 6.3: the runtime's contract" \

@@ -20,6 +20,13 @@ check "the probe verifies staging where the NIC imports no dma-buf" \
     reports 'rxe0:1 staged verified' 'nic-no-dmabuf' -- cuda SKUA_SIM_NIC_DMABUF=0 skua_info --probe
 check "the probe sees that an AMD buffer stays in VRAM" \
     reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES $' -- amd_with_counter skua_info --probe
+check "the header shows peer memory that a trial has used" reports 'peer memory yes \(a trial\)' -- \
+    cuda SKUA_SIM_NO_DMABUF=all SKUA_SIM_PEERMEM=1 skua_info --probe
+full_bar() {
+    reports 'rxe0:1 staged' 'bar-full' -- cuda SKUA_SIM_BAR_BYTES=1M skua_info 2>"$scratch/report"
+    ! grep peermem "$scratch/report"
+}
+check "a full BAR brings no advice on peer memory" full_bar
 check_output "the probe names lost writes" 'path-fault.*bytes were wrong after an RDMA write' \
     cuda SKUA_SIM_DROP_WRITES=1 skua_info --probe
 check_output "a crash in an export is a finding" 'trial-died.*exporting GPU memory crashed' \
