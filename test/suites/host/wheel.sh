@@ -23,15 +23,17 @@ past=$(wheel past 1.18)
 sed -i 's/1\.22\.\([0-9]\x00\)/1.99.\1/' "$scratch"/future/agent.libs/libucp*
 sed -i 's/1\.18\.\([0-9]\x00\)/1.17.\1/' "$scratch"/past/agent.libs/libucp*
 
-# In each UCX of both processes, skua must have carried all of the agent's GPU bytes, without a warning.
+# In each UCX of both processes, skua must have carried all of the agent's GPU bytes: CUDA's by ipc, and
+# ROCm's by any route, since the simulated runtime shares no memory.
 carried() { # MEMORY AGENTS COMMAND...
-    local agents
+    local agents routes=ipc
+    [[ $1 == cuda ]] || routes='staged|ipc|relay'
     read -ra agents <<<"$2"
     bare UCX_SKUA_STATS=y "${@:3}" "$python" "$top/test/wheel/exchange.py" "$1" "${agents[@]}" 2>&1 | tee "$scratch/log"
-    if grep -E 'UCX +(WARN|ERROR)' "$scratch/log"; then return 1; fi
-    awk -F '[ =]' -v wanted=$((2 * ${#agents[@]})) '
+    if grep -E 'UCX +(WARN|ERROR)' "$scratch/log" | grep -v 'staging instead of zero-copy'; then return 1; fi
+    awk -F '[ =]' -v routes="^($routes)$" -v wanted=$((2 * ${#agents[@]})) '
         /^verified/ { moved = $2 }
-        /skua bytes:/ { n++; for (i = 1; i < NF; i++) if ($i ~ /^(staged|ipc|relay)$/) sum[n] += $(i + 1) }
+        /skua bytes:/ { n++; for (i = 1; i < NF; i++) if ($i ~ routes) sum[n] += $(i + 1) }
         END { for (i = 1; i <= n; i++) if (sum[i] != moved) exit 1; exit n != wanted || moved == 0 }' "$scratch/log"
 }
 loaded=UCX_MODULE_DIR=$prefix/lib/skua
