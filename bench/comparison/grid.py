@@ -35,7 +35,8 @@ class Plan:
 
 def figures(cell: Cell, answers: list[list[str]]) -> Record:
     seconds, count, steps = float(answers[0][0]), int(answers[0][1]), int(answers[0][2])
-    value = count * cell.size / seconds / 1e9 if cell.metric == "gb_s" else seconds * 1e6 / (1 + (cell.work == "latency"))
+    hops = 2 if cell.work == "latency" else 1
+    value = count * cell.size / seconds / 1e9 if cell.metric == "gb_s" else seconds * 1e6 / hops
     carried = {route: sum(int(answer[4 + index]) for answer in answers) for route, index in ROUTES.items()}
     kernels = max(float(answer[3]) for answer in answers)
     return {cell.metric: value, "count": count, "steps": steps,

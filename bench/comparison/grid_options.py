@@ -117,7 +117,8 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     sides = [side for side in cells.usual_sides(modules, arguments.skua_env)
              if side.name in (arguments.sides or [side.name])]
     sides += [Side(name, "stock", environment) for name, environment in arguments.stock_side]
-    sides += [Side(name, "skua", arguments.skua_env | environment, ("skua_run",)) for name, environment in arguments.side]
+    sides += [Side(name, "skua", arguments.skua_env | environment, ("skua_run",))
+              for name, environment in arguments.side]
     if len({side.name for side in sides}) < len(sides):
         parser.error("two sides have the same name")
     for program in ("skua_grid", "skua_run"):
@@ -138,11 +139,12 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     notes = []
     needs: list[tuple[object, Callable[[Cell], bool], str]] = [
         (mpirun and shutil.which("skua_grid_mpi"), lambda cell: cells.PROGRAMS[cell.work] == "mpi",
-         "No MPI cell ran: they take Open MPI's `mpirun`, and `skua_grid_mpi`, which is built after `contrib/deps test`."),
+         "No MPI cell ran: they take Open MPI's `mpirun`, and `skua_grid_mpi`."),
         (ucc, lambda cell: cell.work == "allreduce", "No all-reduce ran: that takes UCC and `skua_grid_ucc`."),
         (kernels, lambda cell: cell.work == "allreduce" and cell.memory != "host",
          "No all-reduce ran on the GPU: this driver runs no kernels."),
-        (shutil.which(MPS_CONTROL), lambda cell: cell.gpu == "mps", f"No cell ran under MPS: `{MPS_CONTROL}` is missing."),
+        (shutil.which(MPS_CONTROL), lambda cell: cell.gpu == "mps",
+         f"No cell ran under MPS: `{MPS_CONTROL}` is missing."),
         (kernels, lambda cell: cell.load == "busy", "No cell ran on a busy GPU: this driver runs no kernels."),
     ]
     for available, is_affected, note in needs:

@@ -76,9 +76,9 @@ class GridReport:
 
     def means(self) -> list[list[str]]:
         rows = []
-        for title, gpu, load in ((f"GPU under MPS (target {MEAN_TARGET}x)", "mps", ""), ("of those, idle", "mps", "idle"),
-                                 ("of those, busy", "mps", "busy"), ("GPU, time-sliced", "sliced", ""),
-                                 ("host", "-", "")):
+        for title, gpu, load in ((f"GPU under MPS (target {MEAN_TARGET}x)", "mps", ""),
+                                 ("of those, idle", "mps", "idle"), ("of those, busy", "mps", "busy"),
+                                 ("GPU, time-sliced", "sliced", ""), ("host", "-", "")):
             found = [self.mean(side, gpu, load) for side in self.ours]
             if any(count for _, count in found):
                 rows.append([title, *(f"{times(mean)} of {count}" for mean, count in found)])
@@ -116,7 +116,8 @@ class GridReport:
 
     def plots(self, folder: Path) -> list[str]:
         lines = []
-        for (setting, memory, work), found in groupby(self.rows, lambda r: (r.cell.setting, r.cell.memory, r.cell.work)):
+        curves = groupby(self.rows, lambda row: (row.cell.setting, row.cell.memory, row.cell.work))
+        for (setting, memory, work), found in curves:
             rows = list(found)
             cell = rows[0].cell
             if len(rows) < 3 or cell.load == "busy" or (cell.gpu == "sliced" and memory != "cuda"):
@@ -145,14 +146,13 @@ class GridReport:
         lines += section("Start-up: `ucp_init` and a worker", ["Side", "Time", "Against stock"], self.start_ups())
         for setting, rows in groupby(self.rows, lambda row: row.cell.setting):
             lines += section(f"The grid: {setting}", heading, [[row.cell.name, *self.columns(row)] for row in rows])
-        sides = [[name, " ".join(f"`{word}`" for word in [*(f"{key}={value}" for key, value in side["environment"].items()
-                                                            if key != "UCX_MODULE_DIR"), *side["launcher"]])
-                  + " `UCX_MODULE_DIR`" * ("UCX_MODULE_DIR" in side["environment"])] for name, side in self.sides.items()]
+        sides = [[name, settings_text(side)] for name, side in self.sides.items()]
         return lines + self.plots(folder) + section(
             "The grid's sides", ["Name", "Settings"], sides,
             "Medians, \u00b1 half the range of the samples. Every byte of each sample's last step was checked. After a"
             " ratio stand the routes that skua took, or UCX where it took none. ~ marks a side so slow that only a part"
-            " of the window or request was timed. The limit makes the same copies by one driver call, with no transport.")
+            " of the window or request was timed. The limit makes the same copies by one driver call, with no"
+            " transport.")
 
     def as_json(self) -> str:
         cells = [asdict(row.cell) | {
@@ -166,7 +166,8 @@ class GridReport:
     def line(self, row: Row, name: str) -> str:
         ratios = " ".join(f"{times(row.gains.get(side))}/{row.route_names(side)}" if side in row.figures else MISSING
                           for side in self.ours)
-        target = f" MISSES {TARGETS[row.cell]}" if row.cell in TARGETS and row.meets_target(self.headline) is False else ""
+        missed = row.cell in TARGETS and row.meets_target(self.headline) is False
+        target = f" MISSES {TARGETS[row.cell]}" if missed else ""
         return f"{name}: {' '.join(map(row.value, self.sides))} {UNITS[row.cell.metric]} | {ratios}{target}"
 
     def lines(self, rows: list[Row]) -> list[str]:
@@ -188,6 +189,11 @@ class GridReport:
             body = shortened(self.lines([row for row in self.rows if row.cell in TARGETS]), room // 2)
         tail = [f"{len(losses)} of {len(self.rows)} cells are below {PARITY}x" + ", worst first:" * bool(losses)]
         return "\n".join([*head, *body, *tail, *shortened(losses, room - length(body))]) + "\n"
+
+
+def settings_text(side: Record) -> str:
+    words = [name + f"={value}" * (name != "UCX_MODULE_DIR") for name, value in side["environment"].items()]
+    return " ".join(f"`{word}`" for word in words + side["launcher"])
 
 
 def length(lines: list[str]) -> int:
