@@ -86,9 +86,9 @@ def are_given(arguments: argparse.Namespace) -> bool:
 
 
 def gpu_runs_kernels() -> bool:
-    """The simulated driver compiles no PTX, and has no call to link it."""
+    """The simulated driver compiles no PTX."""
     with suppress(OSError):
-        return hasattr(ctypes.CDLL("libcuda.so.1"), "cuLinkCreate_v2")
+        return not hasattr(ctypes.CDLL("libcuda.so.1"), "skua_sim_control")
     return False
 
 

@@ -68,8 +68,8 @@ class Area {
 
 class Actor {
  public:
-  Actor(int rank, Mailboxes& mailboxes, int channel, bool polls)
-      : mailboxes_(mailboxes), own_(mailboxes[rank]), channel_(channel), polls_(polls) {
+  Actor(int rank, Mailboxes& mailboxes, int channel, Habits habits)
+      : mailboxes_(mailboxes), own_(mailboxes[rank]), channel_(channel), habits_(habits) {
     own_.card = rank_.card(card_buffer_);
   }
   Actor(const Actor&) = delete;
@@ -113,7 +113,7 @@ class Actor {
     require(ucp_worker_get_efd(rank_.worker, &events[0].fd), "ucp_worker_get_efd");
     for (bool quiet = false; collect(), !reached(); quiet = rank_.progress() == 0) {
       if (!quiet) continue;
-      if ((idle || !polls_) && ucp_worker_arm(rank_.worker) == UCS_OK) {
+      if ((idle || !habits_.polls) && ucp_worker_arm(rank_.worker) == UCS_OK) {
         if (collect(), reached()) return;
         poll(events, 2, -1);
       } else {
@@ -275,12 +275,13 @@ class Actor {
   Mailboxes& mailboxes_;
   Mailbox& own_;
   int channel_;
-  bool polls_;
+  Habits habits_;
   bool asleep_ = false;
   bool leaving_ = false;
   sim::Control* sim_ = sim::control();
   Guarded card_buffer_{Memory::host, 8};
-  Rank rank_{{.features = UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64}};
+  Rank rank_{{.features = UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64,
+              .errors = habits_.atomics ? UCP_ERR_HANDLING_MODE_NONE : UCP_ERR_HANDLING_MODE_PEER}};
   std::array<std::optional<Area>, kAreas> areas_;
   std::array<Peer, kRanks> peers_;
   std::vector<Open> open_;
@@ -288,8 +289,8 @@ class Actor {
 
 }  // namespace
 
-void act(int rank, Mailboxes& mailboxes, int channel, bool polls) {
-  Actor actor(rank, mailboxes, channel, polls);
+void act(int rank, Mailboxes& mailboxes, int channel, Habits habits) {
+  Actor actor(rank, mailboxes, channel, habits);
   actor.run();
 }
 

@@ -27,7 +27,12 @@ struct Cue {
   std::size_t end;
 };
 
-// The main function of a rank's process. One that `polls` never sleeps on its worker while it waits.
-void act(int rank, Mailboxes& mailboxes, int channel, bool polls);
+struct Habits {
+  bool polls;  // never sleeps on its worker while it waits
+  bool atomics;
+};
+
+// The main function of a rank's process.
+void act(int rank, Mailboxes& mailboxes, int channel, Habits habits);
 
 }  // namespace skua::test::model

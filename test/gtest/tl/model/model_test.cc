@@ -18,6 +18,10 @@
 namespace skua::test::model {
 namespace {
 
+constexpr const char* kUsualMemories =
+    "host,cuda,cuda-managed,cuda-vmm,cuda-vmm-nordma,cuda-vmm-fd,cuda-pool,cuda-pinned,rocm,rocm-managed,"
+    "rocm-pinned";
+
 std::string setting(const char* name, const char* otherwise) {
   const char* value = std::getenv(name);
   return value != nullptr && *value != '\0' ? value : otherwise;
@@ -30,17 +34,15 @@ std::vector<std::string> list_setting(const char* name, const char* otherwise) {
   return words;
 }
 
-Script::Options read_options() {
-  Script::Options options{
-      {}, {}, std::stoull(setting("SKUA_MODEL_BYTES", "2000000")), setting("SKUA_MODEL_ATOMICS", "1") == "1"};
+Script::Options read_options(std::uint64_t seed) {
+  Script::Options options{{},
+                          {},
+                          std::stoull(setting("SKUA_MODEL_BYTES", "2000000")),
+                          setting("SKUA_MODEL_ATOMICS", seed % 2 == 0 ? "1" : "0") == "1"};
   if (options.most_bytes < 8192 || options.most_bytes > kMostBytes)
     throw std::out_of_range("SKUA_MODEL_BYTES");
-  for (const std::string& name : list_setting("SKUA_MODEL_MEMORY", ""))
+  for (const std::string& name : list_setting("SKUA_MODEL_MEMORY", kUsualMemories))
     options.memories.push_back(bench::memory_named(name).value());
-  if (options.memories.empty()) {
-    for (const std::string_view name : bench::memory_names())
-      options.memories.push_back(*bench::memory_named(name));
-  }
   const std::vector<std::string> faults = list_setting("SKUA_MODEL_FAULTS", "");
   for (std::size_t i = 0; i < Script::kFaultNames.size(); ++i) {
     if (faults.empty() ? i != 0 : std::ranges::count(faults, Script::kFaultNames[i]) != 0)
@@ -52,7 +54,7 @@ Script::Options read_options() {
 
 class Job {
  public:
-  explicit Job(std::uint64_t seed) : seed_(seed) {}
+  Job(std::uint64_t seed, bool atomics) : seed_(seed), atomics_(atomics) {}
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job() {
@@ -131,7 +133,7 @@ class Job {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       setenv("SKUA_SIM_SEED", std::to_string(seed_ % 1'000'000 * kRanks + rank).c_str(), 1);
       try {
-        act(rank, mailboxes, ends[1], (seed_ + rank) % 2 == 0);
+        act(rank, mailboxes, ends[1], {.polls = (seed_ + rank) % kRanks == 0, .atomics = atomics_});
       } catch (const std::exception& error) {
         std::fprintf(stderr, "rank %d: %s\n", rank, error.what());
         _exit(1);
@@ -149,6 +151,13 @@ class Job {
     const bool answered = poll(&answer, 1, patience_ms) > 0;
     char byte = 0;
     if (answered && recv(answer.fd, &byte, 1, 0) == 1) return "";
+    for (int other = 0; !answered && other < kRanks; ++other) {
+      siginfo_t ended{};
+      waitid(P_PID, processes_[other].pid, &ended, WEXITED | WNOHANG | WNOWAIT);
+      if (ended.si_pid != 0 && ended.si_status != SIGKILL)
+        return "rank " + std::to_string(other) + " ended with signal or status " +
+               std::to_string(ended.si_status);
+    }
     if (!answered) return "rank " + std::to_string(rank) + " hangs";
     const int status = reap(processes_[rank]);
     return dies && status == SIGKILL
@@ -157,6 +166,7 @@ class Job {
   }
 
   std::uint64_t seed_;
+  bool atomics_;
   std::array<Process, kRanks> processes_;
 };
 
@@ -169,8 +179,9 @@ class Model : public testing::Test {
   }
 
   void play(std::uint64_t seed, int rounds) {
-    Script script(seed, read_options());
-    Job job(seed);
+    const Script::Options options = read_options(seed);
+    Script script(seed, options);
+    Job job(seed, options.atomics);
     Judge judge({&job.mailboxes[0].evidence, &job.mailboxes[1].evidence, &job.mailboxes[2].evidence});
     std::map<std::pair<int, int>, std::string> areas;
     Round round;

@@ -81,6 +81,7 @@ Round Script::start() {
 
 Round Script::traffic() {
   fault_ = below(2) == 0 ? Fault::none : options_.faults[below(options_.faults.size())];
+  if (options_.atomics && (fault_ == Fault::abort || fault_ == Fault::death)) fault_ = Fault::none;
   victim_ = below(kRanks);
   other_ = (victim_ + 1 + below(kRanks - 1)) % kRanks;
   victim_area_ = below(kTargets);
@@ -242,7 +243,7 @@ bool Script::place_local_end(int rank, Operation& operation) {
 void Script::add_message(int rank, int peer) {
   const bool in_pair = (rank == victim_ && peer == other_) || (rank == other_ && peer == victim_);
   if ((fault_ == Fault::sleep && peer == victim_) || (fault_ == Fault::close && in_pair)) return;
-  if (is_suspect(rank, peer) && fault_ < Fault::driver) return;
+  if (is_suspect(rank, peer) && (fault_ < Fault::driver || options_.atomics)) return;
   Operation send{.verb = Verb::send,
                  .peer = peer,
                  .length = some_length(options_.most_bytes / 3),
@@ -283,7 +284,8 @@ Round Script::recovery() {
       const bool closed = fault_ == Fault::close && rank + peer == victim_ + other_;
       if (peer == rank || (!is_suspect(rank, peer) && !closed)) continue;
       pairs.emplace_back(rank, peer);
-      round.phases[0][rank].push_back({.verb = Verb::abort, .peer = peer, .expect = Expect::either});
+      round.phases[0][rank].push_back(
+          {.verb = options_.atomics ? Verb::close : Verb::abort, .peer = peer, .expect = Expect::either});
     }
     // This takes an error that has not been reported yet.
     if (!round.phases[0][rank].empty())

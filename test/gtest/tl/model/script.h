@@ -28,6 +28,7 @@ class Script {
     std::vector<bench::Memory> memories;
     std::vector<Fault> faults;
     std::size_t most_bytes;
+    // UCP has atomics only without peer-failure mode, and there no rank can lose a peer or close by force.
     bool atomics;
   };
 

@@ -61,7 +61,7 @@ Rank::Peer& Rank::connect(const Card& card) {
   wanted.field_mask = UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE |
                       UCP_EP_PARAM_FIELD_ERR_HANDLER;
   wanted.address = reinterpret_cast<const ucp_address_t*>(card.worker);
-  wanted.err_mode = UCP_ERR_HANDLING_MODE_PEER;
+  wanted.err_mode = options_.errors;
   wanted.err_handler = {
       [](void* failed, ucp_ep_h, ucs_status_t status) { static_cast<Peer*>(failed)->failure = status; },
       &peer};

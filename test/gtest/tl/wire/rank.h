@@ -21,6 +21,7 @@ struct RankOptions {
   ucs_thread_mode_t threads = UCS_THREAD_MODE_SINGLE;
   ucp_context_h context = nullptr;  // another rank's, to share
   std::uint64_t features = 0;       // beyond tags, RMA and wake-up
+  ucp_err_handling_mode_t errors = UCP_ERR_HANDLING_MODE_PEER;
 };
 
 // A UCP worker, as an application has one, with endpoints in peer-failure mode.
