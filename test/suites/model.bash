@@ -3,8 +3,13 @@
 
 model() { with_build --sim cuda,rocm env "$@" "$build/model_test"; }
 
-model_on_shm() {
-    check_gtest "every route and kind of memory" model SKUA_MODEL_ROUTES=ipc,relay,staged,host
+# The emulator takes long to pin and fill the usual amounts.
+model_on_rc() { # SETTING...
+    model SKUA_WIRE=skua_rc "UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config)" UCX_SKUA_STAGE_BYTES=1M UCX_SKUA_RC_TIMEOUT=2s \
+        UCX_SKUA_RC_RECEIVE_BUFFERS=64 SKUA_MODEL_BYTES=200000 SKUA_MODEL_PATIENCE=90 "$@"
+}
+
+each_route_on_shm() {
     check_gtest "staged" model SKUA_MODEL_SEED=1001 UCX_SKUA_ROUTES=staged SKUA_MODEL_ROUTES=staged
     check_gtest "ipc" model SKUA_MODEL_SEED=2001 UCX_SKUA_ROUTES=ipc SKUA_MODEL_ROUTES=ipc \
         SKUA_MODEL_MEMORY=cuda,cuda-vmm-fd
