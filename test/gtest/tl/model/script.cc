@@ -262,6 +262,8 @@ void Script::add_ordering(int rank, int peer, Verb verb) {
   const bool suspect = verb == Verb::flush
                            ? is_suspect(rank, peer)
                            : is_suspect(rank, (rank + 1) % kRanks) || is_suspect(rank, (rank + 2) % kRanks);
+  // UCP ends the process if the fence before an atomic finds an error.
+  if (suspect && options_.atomics && verb == Verb::fence) verb = Verb::flush_all;
   main_[rank].push_back({.verb = verb, .peer = peer, .expect = suspect ? Expect::either : Expect::success});
   for (Claim& held : claims_)
     held.ordered |= held.rank == rank && (verb != Verb::flush || held.target == peer);
