@@ -193,7 +193,7 @@ class GridReport:
 
 def settings_text(side: Record) -> str:
     words = [name + f"={value}" * (name != "UCX_MODULE_DIR") for name, value in side["environment"].items()]
-    return " ".join(f"`{word}`" for word in words + side["launcher"])
+    return " ".join(f"`{word}`" for word in [*words, *side["launcher"]])
 
 
 def length(lines: list[str]) -> int:

@@ -230,6 +230,26 @@ void allreduce(const World& world, int count) {
   }
 }
 
+// Each rank's terms go round the ring from GPU to GPU, as in a collective library. The CPU adds them.
+void ring_allreduce(const World& world, int count) {
+  std::vector<int> sums(count);
+  std::vector<int> terms(count);
+  for (int i = 0; i < count; ++i) sums[i] = (world.rank + 1) * i;
+  Buffer outgoing(world.memory, count * sizeof(int));
+  Buffer incoming(world.memory, count * sizeof(int));
+  outgoing.upload(0, std::as_bytes(std::span(sums)));
+  for (int hop = 1; hop < world.size; ++hop) {
+    MPI_Sendrecv(outgoing.data(), count, MPI_INT, world.next(), 0, incoming.data(), count, MPI_INT,
+                 world.previous(), 0, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+    incoming.download(0, std::as_writable_bytes(std::span(terms)));
+    for (int i = 0; i < count; ++i) sums[i] += terms[i];
+    std::swap(outgoing, incoming);
+  }
+  for (int i = 0; i < count; ++i) {
+    if (sums[i] != world.size * (world.size + 1) / 2 * i) throw std::runtime_error("a sum is wrong");
+  }
+}
+
 struct Step {
   const char* name;
   void (*run)(const World& world, int length);
@@ -250,6 +270,7 @@ constexpr Step kSteps[] = {
     {"alltoallv-to-others", alltoall_to_others},
     {"allreduce", allreduce<true>},
     {"allreduce-through-host", allreduce<false>},
+    {"ring-allreduce", ring_allreduce},
 };
 
 void run_step(World& world, const std::string& name) {
