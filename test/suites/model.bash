@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # lib.sh comes first
 # What the suites of the model test share. Each setting must have used the routes that it names.
 
-model() { with_build --sim cuda,rocm env "$@" "$build/model_test"; }
+model() { with_build --sim cuda,rocm env SKUA_MODEL_ATOMICS=0 "$@" "$build/model_test"; }
 
 # The emulator takes long to pin and fill the usual amounts.
 model_on_rc() { # SETTING...
