@@ -20,7 +20,6 @@ namespace {
 // From measurements on H100 and H200 GPUs. They serve for every GPU type, so that two unlike peers agree.
 constexpr ucx::Costs kBlockingCosts{6e-6, 0, 0, 0, {0, 8e9}};
 constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3e-6, {0, 28e9}};
-constexpr ucx::Costs kHostCosts{0.1e-6, 0, 0, 0, {0, 8e9}};
 constexpr double kWithinGpuBandwidth = 320e9;
 
 // UCP calls a fragment local and the user's buffer remote. Host messages must not go through GPU fragments,
@@ -103,7 +102,7 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   const bool blocking = question.operation == Kind::put_short || question.operation == Kind::get_short;
   costs = blocking ? kBlockingCosts : kQueuedCosts;
   if (question.local_type == UCS_MEMORY_TYPE_HOST && question.remote_type == UCS_MEMORY_TYPE_HOST)
-    costs = kHostCosts;
+    costs = ucx::Costs::refusal();  // or a rank's puts and messages to itself would come here
   if (on_gpu(question.local_type) && question.local_type == question.remote_type) {
     costs.bandwidth.shared = kWithinGpuBandwidth;
   }

@@ -19,8 +19,8 @@ constexpr std::uint64_t kRoleBits = 3;
 // Worse than TCP's, so that the wire carries messages only where nothing else reaches the peer.
 constexpr double kLastResortLatency = 500e-6;
 
-// Better than xpmem's and any NIC's, and worse than that of the transport "self".
-constexpr double kOutbiddingLatency = 40e-9;
+// Better than that of xpmem and of the transport "self".
+constexpr double kOutbiddingLatency = 5e-9;
 
 // UCP drops each lane for host memory that has less than a quarter of the best one's bandwidth. With about
 // that of cma, the mixed lane drops none that cma would leave, and stays beside a NIC of 400 Gb/s.
@@ -108,11 +108,6 @@ bool host_lanes_have_room() {
          std::ranges::none_of(std::array{"cma", "sm", "shm"}, is_left_out);
 }
 
-bool stock_has_atomics_on_registered_memory() {
-  static const bool has = stock_has("ib") || stock_has("xpmem");
-  return has;
-}
-
 }  // namespace
 
 ucs_status_t load(const ucx::Plugin& plugin) noexcept {
@@ -148,32 +143,38 @@ Offer::Offer(const Domain& domain, const uct_iface_params_t& parameters) : role_
   // UCP asks for remote flushes where the program has asked for puts, gets or atomics. Other programs are
   // spared a second key in each rendezvous of host memory.
   const bool one_sided = (parameters.features & UCT_IFACE_FEATURE_FLUSH_REMOTE) != 0;
-  const bool atomics = (parameters.features & (UCT_IFACE_FEATURE_AMO32 | UCT_IFACE_FEATURE_AMO64)) != 0;
+  wants_atomics_ = (parameters.features & (UCT_IFACE_FEATURE_AMO32 | UCT_IFACE_FEATURE_AMO64)) != 0;
   joins_host_lanes_ = role_ == Role::mixed && one_sided && host_lanes_have_room();
   // skua_run gives Open MPI's windows to UCX, which without a NIC or xpmem emulates their atomics by
   // messages.
   serves_host_atomics_ = joins_host_lanes_ && domain.registry().settings().under_run;
-  outbids_stock_atomics_ = role_ == Role::gpu && atomics && stock_has_atomics_on_registered_memory();
 }
 
 void Offer::narrow(uct_iface_attr_t& attributes) const {
-  if (role_ == Role::all) return;
   auto& cap = attributes.cap;
-  // A device that has atomics would make UCP give up those of the processor.
-  cap.flags &= ~(UCT_IFACE_FLAG_ATOMIC_DEVICE | UCT_IFACE_FLAG_ATOMIC_CPU);
-  const double latency = attributes.latency.c;  // it keeps the wires in their order
-  attributes.latency = {kLastResortLatency + latency, 0};
-  if (outbids_stock_atomics_) {
+  // UCP tells peers of the atomics of one device, or else of all that have the processor's. As a device, a
+  // wire would take them from stock's transports.
+  cap.flags = (cap.flags & ~UCT_IFACE_FLAG_ATOMIC_DEVICE) | UCT_IFACE_FLAG_ATOMIC_CPU;
+  if (role_ == Role::all) return;
+  attributes.latency = {kLastResortLatency + attributes.latency.c, 0};
+  if (role_ == Role::mixed) {
+    narrow_mixed(attributes);
+  } else if (wants_atomics_ && (cap.flags & UCT_IFACE_FLAG_INTER_NODE) == 0) {
     // UCP adds a second lane for atomics only if it is quicker than the first. Host memory has no key for it.
     cap.flags &= ~kHostServices;
-    attributes.latency.c = kOutbiddingLatency + latency / 100;
+    attributes.latency.c = kOutbiddingLatency;
     attributes.overhead = 0;
   }
-  if (role_ != Role::mixed) return;
-  cap.flags &= ~(kHostServices | UCT_IFACE_FLAG_PUT_BCOPY | UCT_IFACE_FLAG_GET_BCOPY);
-  if (!serves_host_atomics_) cap.atomic32 = cap.atomic64 = {};
+}
+
+void Offer::narrow_mixed(uct_iface_attr_t& attributes) const {
+  auto& cap = attributes.cap;
   attributes.bandwidth = {kMixedBandwidth, 0};
-  if (!joins_host_lanes_) cap.flags = cap.event_flags = 0;
+  cap.flags &= ~(UCT_IFACE_FLAG_PUT_SHORT | UCT_IFACE_FLAG_PUT_BCOPY | UCT_IFACE_FLAG_GET_BCOPY);
+  if (!serves_host_atomics_) cap.atomic32 = cap.atomic64 = {};
+  if (!joins_host_lanes_) cap.flags &= ~(UCT_IFACE_FLAG_PUT_ZCOPY | UCT_IFACE_FLAG_GET_ZCOPY);
+  // It is the last resort for messages where the lane for GPU memory cannot be.
+  if (!joins_host_lanes_ && !wants_atomics_) cap.flags = cap.event_flags = 0;
 }
 
 bool Offer::serves(const ucx::CostQuestion& question) const {

@@ -45,10 +45,12 @@ class Offer {
   bool serves(const ucx::CostQuestion& question) const;
 
  private:
+  void narrow_mixed(uct_iface_attr_t& attributes) const;
+
   Role role_;
   bool joins_host_lanes_ = false;
   bool serves_host_atomics_ = false;
-  bool outbids_stock_atomics_ = false;
+  bool wants_atomics_ = false;
 };
 
 // An interface's name carries its role, since UCP would pair a lane for GPU memory with a peer's mixed one.

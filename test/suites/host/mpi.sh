@@ -20,12 +20,7 @@ fi
 use_mpi openmpi || exit 0
 
 check "openmpi: passive targets in allocated windows need no progress" host_windows -- 2 passive-allocated
-name="openmpi: passive targets in created windows need no progress"
-if [[ $(with_build ucx_info -d -t skua_shm) == *atomic_fadd* ]]; then
-    check "$name" host_windows -- 2 passive-created
-else
-    skip "$name" "skua_shm has no atomics, and UCP's emulation waits for the target"
-fi
+check "openmpi: passive targets in created windows need no progress" host_windows -- 2 passive-created
 check "openmpi: atomics on two windows of one's own end" host_windows -- 1 two-windows
 check "openmpi: mpi4py's mutex is released" host_windows -- 2 mutex
 gpu_origins() { run_options=(--ucx-windows) && cuda_job allocated-window; }

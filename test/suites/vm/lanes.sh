@@ -35,3 +35,6 @@ full_bar() {
 apart check_output "under skua_run stock verbs cannot refuse a GPU buffer" '"staged":600002' full_bar
 echo UCX_IB_GPU_DIRECT_RDMA=try >"$scratch/ucx.conf"
 UCX_CONFIG_DIR=$scratch apart check_fails "unless ucx.conf gives it to them" 'ucp_mem_map' full_bar
+
+UCX_ATOMIC_MODE=cpu SKUA_WIRE=skua_rc check_gtest "atomics beside stock verbs" \
+    with_build --sim cuda "$build/wire_test" --gtest_filter='Lanes.*ThoseOnHostMemoryDoNot'

@@ -1,3 +1,4 @@
+#include <gmock/gmock.h>
 #include <ucp/api/ucp_version.h>
 
 #include <map>
@@ -8,10 +9,11 @@
 #include "gtest/tl/wire/rank.h"
 #include "perftest/route_bytes.h"
 
-// Which of a context's transfers reach skua_shm, however the program has configured it.
+// Which of a context's transfers reach the wire, however the program has configured it.
 namespace skua::test {
 namespace {
 
+using testing::HasSubstr;
 using Changes = std::map<std::string, std::string>;
 
 constexpr std::size_t kLength = 300'001;
@@ -34,10 +36,11 @@ auto make_context(const Changes& changes, std::uint64_t features) {
 
 // Two workers, each in a context of its own.
 struct Pair {
-  Pair(const Changes& here, const Changes& there, std::uint64_t features = kOneSided)
+  Pair(const Changes& here, const Changes& there, std::uint64_t features = kOneSided,
+       ucp_err_handling_mode_t errors = UCP_ERR_HANDLING_MODE_PEER)
       : origin_context(make_context(here, features)),
         target_context(make_context(there, features)),
-        origin({.context = origin_context.get()}),
+        origin({.context = origin_context.get(), .errors = errors}),
         target({.context = target_context.get()}) {
     origin.companions = {&target};
   }
@@ -59,6 +62,34 @@ struct Pair {
     return std::accumulate(bytes.begin(), bytes.end(), std::uint64_t{0});
   }
 
+  // Adds to a word twice, and gives UCP's description of how the second addition went.
+  std::string atomic_protocol(Memory remote, bool own = false) {
+    Rank& owner = own ? origin : target;
+    bench::Buffer word(remote, sizeof(std::uint64_t));
+    word.fill(std::byte{0});
+    const Rank::Peer& peer = origin.connect(owner.card(word.data(), word.size()));
+    char protocol[256] = "";
+    for (const std::uint64_t expected : {0, 7}) {
+      const std::uint64_t operand = 7;
+      std::uint64_t before = 1;
+      ucp_request_param_t how{};
+      how.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER;
+      how.datatype = ucp_dt_make_contig(sizeof operand);
+      how.reply_buffer = &before;
+      void* request =
+          ucp_atomic_op_nbx(peer.endpoint, UCP_ATOMIC_OP_ADD, &operand, 1, peer.buffer, peer.key, &how);
+      ucp_request_attr_t wanted{};
+      wanted.field_mask = UCP_REQUEST_ATTR_FIELD_INFO_STRING | UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE;
+      wanted.debug_string = protocol;
+      wanted.debug_string_size = sizeof protocol;
+      if (UCS_PTR_IS_PTR(request)) require(ucp_request_query(request, &wanted), "ucp_request_query");
+      EXPECT_EQ(origin.wait(request), UCS_OK);
+      EXPECT_EQ(before, expected);
+    }
+    owner.unmap_all();
+    return protocol;
+  }
+
   std::list<Guarded> buffers;
   decltype(make_context({}, 0)) origin_context, target_context;
   Rank origin, target;
@@ -71,7 +102,7 @@ class Lanes : public testing::Test {
   }
 
   LogCapture log;
-  ScopedEnvironment transports{"UCX_TLS", "all"};
+  ScopedEnvironment transports{"UCX_TLS", on_shm() ? "all" : "^sm,skua_shm"};
 };
 
 // UCP's own messages, which would carry headers too, make another sum.
@@ -108,6 +139,22 @@ TEST_F(Lanes, NixlsSettingsBringAllButHostToHost) {
 TEST_F(Lanes, ARankThatNamesTheWireMeetsOneThatHasMerelyLoadedIt) {
   EXPECT_GE(Pair({{"TLS", kNamed}}, {}).carried(Memory::cuda, Memory::cuda), 2 * kLength);
   EXPECT_GE(Pair({}, {{"TLS", kNamed}}).carried(Memory::cuda, Memory::cuda), 2 * kLength);
+}
+
+TEST_F(Lanes, AtomicsOnGpuMemoryReachTheWireAndThoseOnHostMemoryDoNot) {
+  Pair pair({}, {}, kOneSided, UCP_ERR_HANDLING_MODE_NONE);
+  EXPECT_THAT(pair.atomic_protocol(Memory::cuda), HasSubstr(wire_name()));
+  if (on_shm()) {
+    EXPECT_THAT(pair.atomic_protocol(Memory::cuda, true), HasSubstr(wire_name()));
+  }
+  EXPECT_THAT(pair.atomic_protocol(Memory::host), AllOf(HasSubstr("amo"), Not(HasSubstr("skua"))));
+}
+
+TEST_F(Lanes, AtomicsOnGpuMemoryReachTheWireUnderSkuaRunAndWhenItIsNamed) {
+  for (const Changes& changes : {Changes{{"SKUA_RUN", "y"}}, Changes{{"TLS", wire_name() + ",skua_cuda"}}}) {
+    Pair pair(changes, changes, kOneSided, UCP_ERR_HANDLING_MODE_NONE);
+    EXPECT_THAT(pair.atomic_protocol(Memory::cuda), HasSubstr(wire_name()));
+  }
 }
 
 // The domain for GPU memory tells UCP that it allocates host memory, to get a lane for atomics.

@@ -35,8 +35,8 @@ void Rank::unmap_all() {
   for (ucp_mem_h handle : std::exchange(mapped_, {})) ucp_mem_unmap(context, handle);
 }
 
-Card Rank::card(const Guarded& exposed) {
-  Card card{{}, {}, exposed.address()};
+Card Rank::card(void* exposed, std::size_t size) {
+  Card card{{}, {}, reinterpret_cast<std::uint64_t>(exposed)};
   ucp_address_t* address = nullptr;
   std::size_t length = 0;
   require(ucp_worker_get_address(worker, &address, &length), "ucp_worker_get_address");
@@ -45,8 +45,8 @@ Card Rank::card(const Guarded& exposed) {
 
   ucp_mem_map_params_t range{};
   range.field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH;
-  range.address = exposed.data();
-  range.length = exposed.size();
+  range.address = exposed;
+  range.length = size;
   require(ucp_mem_map(context, &range, &mapped_.emplace_back()), "ucp_mem_map");
   void* key = nullptr;
   require(ucp_rkey_pack(context, mapped_.back(), &key, &length), "ucp_rkey_pack");

@@ -39,7 +39,8 @@ class Rank {
   Rank& operator=(const Rank&) = delete;
   ~Rank();
 
-  Card card(const Guarded& exposed);
+  Card card(void* exposed, std::size_t size);
+  Card card(const Guarded& exposed) { return card(exposed.data(), exposed.size()); }
   void unmap_all();
   Peer& connect(const Card& card);
   ucs_status_t close(Peer& peer, bool by_force = true);
