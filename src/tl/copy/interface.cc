@@ -19,7 +19,8 @@ namespace {
 
 // From measurements on H100 and H200 GPUs. They serve for every GPU type, so that two unlike peers agree.
 constexpr ucx::Costs kBlockingCosts{6e-6, 0, 0, 0, {0, 8e9}};
-constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3e-6, {0, 28e9}};
+// With less latency than this, UCP would take small GPU messages through its own host fragments.
+constexpr ucx::Costs kQueuedCosts{3e-6, 0, 0, 3.5e-6, {0, 28e9}};
 constexpr double kWithinGpuBandwidth = 320e9;
 
 // UCP calls a fragment local and the user's buffer remote. Host messages must not go through GPU fragments,

@@ -20,7 +20,7 @@ class Domain final : public wire::Domain {
     if (used_without_ucp_) attributes.reg_mem_types |= UCS_BIT(UCS_MEMORY_TYPE_HOST);
   }
 
-  std::vector<ucx::TransportDevice> devices() const override {
+  std::vector<ucx::TransportDevice> offered_devices() const override {
     std::vector<ucx::TransportDevice> devices;
     for (std::string& name : Port::usable_names(device())) {
       devices.push_back({std::move(name), UCT_DEVICE_TYPE_NET, device().system_device()});

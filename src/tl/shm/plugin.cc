@@ -15,7 +15,7 @@ class Domain final : public wire::Domain {
       : wire::Domain(settings, role), offered_(offered) {}
 
   // Stock transports call theirs "memory", and UCP takes one lane for host memory from each device.
-  std::vector<ucx::TransportDevice> devices() const override {
+  std::vector<ucx::TransportDevice> offered_devices() const override {
     if (!offered_) return {};
     return {{role() == wire::Role::mixed ? "host-gpu" : "memory", UCT_DEVICE_TYPE_SHM}};
   }

@@ -37,8 +37,8 @@ void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
         UCT_MD_FLAG_INVALIDATE | ucx::abi::kDomainInvalidatesRma | ucx::abi::kDomainInvalidatesAtomics;
   }
   // UCP takes lanes for atomics only from domains that register or allocate host memory. It chooses lanes by
-  // the first description, and asks again before it allocates.
-  if (role_ == Role::gpu && !described_.exchange(true)) {
+  // what it was told before it listed the devices, and asks again before it allocates.
+  if (role_ == Role::gpu && !listed_) {
     attributes.flags |= UCT_MD_FLAG_ALLOC;
     attributes.alloc_mem_types = UCS_BIT(UCS_MEMORY_TYPE_HOST);
   }

@@ -18,6 +18,7 @@ class Domain : public ucx::Domain {
          md::CacheLimits limits = {});
 
   void describe(ucx::abi::DomainAttributes& attributes) const override;
+  std::vector<ucx::TransportDevice> devices() const final { return listed_ = true, offered_devices(); }
   Result<uct_mem_h> register_memory(void* address, std::size_t length, std::uint64_t flags) override;
   Result<> deregister_memory(uct_mem_h handle, uct_completion_t* invalidated) override;
   Result<> pack_key(uct_mem_h handle, void* address, std::size_t length, void* packed) override;
@@ -33,8 +34,10 @@ class Domain : public ucx::Domain {
   static int compare_keys(uct_rkey_t left, uct_rkey_t right);
 
  private:
+  virtual std::vector<ucx::TransportDevice> offered_devices() const = 0;
+
   Role role_;
-  mutable std::atomic<bool> described_ = false;
+  mutable std::atomic<bool> listed_ = false;
   std::unique_ptr<md::Nic> nic_;
   md::Registry registry_;
 };

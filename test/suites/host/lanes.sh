@@ -48,7 +48,7 @@ small_messages() {
     choices loaded -t tag_lat,tag_bw -m cuda -s 8
     (($(grep -cE '^tagged .* from cuda.*: 1\.\.inf .*rendezvous zero-copy read .* skua_shm/memory$' "$scratch/choices") >= 2))
 }
-check "GPU messages of any size go by rendezvous" small_messages
+check "non-blocking GPU messages of any size go by rendezvous" small_messages
 
 to_stock_peer() { # FLAG...
     with_build --sim rocm skua_perftest --local -t tag_bw -m rocm --peer-mem host --peer-env UCX_MODULE_DIR \
