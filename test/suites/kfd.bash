@@ -39,6 +39,13 @@ every_kind() { # WIRE
     done
 }
 
+# Left out: the tests that fail HSA's calls, and one that would count the stand-in's own naps.
+behaviour() { # ROUTE FILTER
+    UCX_SKUA_ROUTES=$1,staged limit=300 check_gtest "ROCm $SKUA_SIM_ROCM: the wire's contract by $1" \
+        with_build --sim kfd "$build/wire_test" \
+        --gtest_filter="$2-Drivers*:Routes*:Huge*:Lanes*:*ThatFailsWhile*:*NeedNotProgressAndThenSleeps*"
+}
+
 unit_tests() { # NAME FILTER
     limit=120 check_gtest "ROCm $SKUA_SIM_ROCM: $1" with_build --sim kfd "$build/rocm_test" --gtest_filter="$2"
 }

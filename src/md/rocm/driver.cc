@@ -1,7 +1,6 @@
 #include "md/rocm/driver.h"
 
 #include <glob.h>
-#include <link.h>
 
 #include <algorithm>
 #include <filesystem>
@@ -9,21 +8,17 @@
 #include <vector>
 
 #include "base/log.h"
+#include "base/ucx/instance.h"
 
 namespace skua::md::rocm {
 namespace {
 
 // A Python wheel brings a runtime of its own, with or without a version or a hash in the file's name.
 std::vector<std::string> loaded_runtimes() {
-  std::vector<std::string> paths;
-  dl_iterate_phdr(
-      [](dl_phdr_info* object, std::size_t, void* found) {
-        const std::string_view path = object->dlpi_name;
-        if (path.substr(path.rfind('/') + 1).starts_with("libhsa-runtime64"))
-          static_cast<std::vector<std::string>*>(found)->emplace_back(path);
-        return 0;
-      },
-      &paths);
+  constexpr std::string_view kName = "libhsa-runtime64";
+  auto paths = ucx::loaded_libraries(kName);
+  std::erase_if(paths,
+                [&](std::string_view path) { return !path.substr(path.rfind('/') + 1).starts_with(kName); });
   return paths;
 }
 
@@ -64,11 +59,8 @@ std::string release_of_hip_in(const std::filesystem::path& folder) {
 bool runtime_is_started() { return std::ranges::any_of(loaded_runtimes(), is_started); }
 
 std::string Driver::release() const {
-  Dl_info object{};
   std::error_code ignored;
-  const auto file = dladdr(reinterpret_cast<void*>(hsa_init), &object) != 0
-                        ? std::filesystem::canonical(object.dli_fname, ignored)
-                        : std::filesystem::path();
+  const auto file = std::filesystem::canonical(ucx::file_at(reinterpret_cast<void*>(hsa_init)), ignored);
   std::string installed;
   std::ifstream(file.parent_path() / "../.info/version") >> installed;
   const char* build = "";

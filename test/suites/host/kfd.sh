@@ -12,8 +12,11 @@ with_ucx_hooks() {
 }
 
 common_cases() {
-    unit_tests "memory, and manners in a process" '*'
-    check "ROCm $SKUA_SIM_ROCM: VMM memory with UCX's hooks" with_ucx_hooks transfer tcp rocm-vmm rocm-vmm
+    unit_tests "memory, and manners in a process" '-Hooks*'
+    with_ucx_hooks unit_tests "UCX's hooks" 'Hooks*'
+    for route in ipc relay; do
+        UCX_SKUA_ROUTES=$route,staged check "ROCm $SKUA_SIM_ROCM: by $route" by_route $route skua_shm rocm-vmm rocm 70001,2200001
+    done
     check_output "ROCm $SKUA_SIM_ROCM: skua_info names the release" "ROCm $SKUA_SIM_ROCM" with_build --sim kfd skua_info
 }
 
@@ -21,7 +24,7 @@ if on_rocm 6.3; then
     common_cases
     every_kind skua_shm
     check_output "ROCm 6.3: skua_info verifies ipc" 'every other pair( +ipc\*){3}' with_build --sim kfd skua_info --probe
-    check "ROCm 6.3: VMM memory over tcp" transfer tcp rocm-vmm rocm-vmm
+    check "ROCm 6.3: VMM memory over tcp, with UCX's hooks" with_ucx_hooks transfer tcp rocm-vmm rocm-vmm
     SKUA_SIM_NO_DMABUF=all unit_tests "IPC handles, where amdgpu exports no dma-buf" '*SharesPlainMemory'
     SKUA_REQUIRE_GPU=rocm check_gtest "ROCm 6.3: the runtime's contract" \
         with_build --sim kfd "$build/gpu_test" --gtest_filter='Contract.*/rocm:Ucp.*/rocm:Domain.*/rocm'
@@ -33,6 +36,7 @@ if on_rocm 7; then
     common_cases
     every_kind tcp
     check "ROCm 7: pool memory of several chunks" transfer skua_shm rocm-pool rocm-vmm 34000001
+    for route in ipc relay; do behaviour $route 'Transport.*:Target.*/gpu:Peers.KilledDuring*/best'; done
     for model in w7900 mi300x-cpx mi300a; do
         SKUA_SIM_AMD_GPU=$model unit_tests $model '*.Model*:*AnotherGpu*:*EachKind*:*Locked*'
     done

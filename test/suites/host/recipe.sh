@@ -9,6 +9,7 @@ tar -C "$top" -c Makefile.am configure.ac LICENSE m4 src bench test docs contrib
 
 # Only the two folders in /opt are replaced. With the main build's compiler and flags, ccache has most objects.
 follows_the_recipe() {
+    # shellcheck disable=SC2016 # Markdown's fences
     sed -n '/^```sh/,/^```$/{/^```/!p;/^```$/q}' "$top/docs/install.md" |
         sed "s|/opt/ucx|$SKUA_DEPS/ucx-1.22|g; s|/opt/skua|$scratch/prefix|g" >"$scratch/recipe"
     cd "$tree"
@@ -27,6 +28,7 @@ configure_without() { # OPTION HEADER NAME
     cd "$scratch/build-$1"
     "$top/configure" --quiet --with-ucx="$SKUA_DEPS/ucx-1.22" "--with-$1=${old%/*}"
 }
+limit=300
 check_fails "configure names what old HSA headers lack" 'too old: it lacks hsa_amd_vmem_unmap; .*--with-rocm=DIR' \
     configure_without rocm hsa_ext_amd.h hsa_amd_vmem_unmap
 check_fails "configure names what old CUDA headers lack" 'too old: it lacks cuMemGetHandleForAddressRange; .*--with-cuda=DIR' \

@@ -1,7 +1,6 @@
 // How skua_rocm behaves in a process before and while the application starts ROCm. Each test is a process.
 #include <dlfcn.h>
 #include <link.h>
-#include <ucs/config/global_opts.h>
 
 #include <filesystem>
 
@@ -107,6 +106,20 @@ TEST(Guest, AllocatesNothingWhereHipShowsNoGpu) {
     setenv("HIP_VISIBLE_DEVICES", "-1", 1);
     EXPECT_EQ(Application().allocate(), nullptr);
   });
+}
+
+// Needs a libucm_rocm in the process.
+TEST(Hooks, TheCacheStaysOnAndFollowsVmmMemory) {
+  Application application;
+  const auto cached_type = [](const void* address) {
+    ucs_memory_info_t info{};
+    return ucs_memtype_cache_lookup(address, 1, &info) == UCS_OK ? info.type : UCS_MEMORY_TYPE_HOST;
+  };
+  std::optional<Buffer> buffer(std::in_place, Memory::rocm_vmm, 100);
+  const void* second_chunk = buffer->data() + (3 << 20);
+  EXPECT_EQ(cached_type(second_chunk), UCS_MEMORY_TYPE_ROCM);
+  buffer.reset();
+  EXPECT_EQ(cached_type(second_chunk), UCS_MEMORY_TYPE_HOST);
 }
 
 }  // namespace
