@@ -33,6 +33,7 @@ TYPES = {
     "DomainOperations": ("struct uct_md_ops", WHOLE),
     "FlaggedMemoryAttributes": ("uct_md_mem_attr_v2_t", WHOLE),
     "Interface": ("struct uct_base_iface", ROOM),
+    "InterfaceAttributes": ("uct_iface_attr_v2_t", HEAD),
     "InternalOperations": ("struct uct_iface_internal_ops", WHOLE),
     "MessageHandler": ("uct_am_handler_t", WHOLE),
     "Operation": ("uct_ep_operation_t", WHOLE),
@@ -45,7 +46,8 @@ TYPES = {
 # The first minor version that has each. Members like these stand last.
 SINCE = {
     "kDomainCopiesMemoryTypes": 19, "Performance::kPathBandwidth": 19, "DomainOperations::mem_elem_pack": 21,
-    "DomainAttributes::required_mem_flags": 22, "FlaggedMemoryAttributes": 22, "kControlDeviceOffset": 22,
+    "DomainAttributes::required_mem_flags": 22, "FlaggedMemoryAttributes": 22, "InterfaceAttributes": 22,
+    "kControlDeviceOffset": 22,
     "kMemoryIsRegistrable": 22, "ucs_topo_find_device_by_bus_id_and_user_value": 22, "uct_iface_base_query_v2": 20,
 }
 ABSENT_IN = {"uct_iface_base_query_v2": 21}
@@ -72,6 +74,7 @@ BITS = {
     "DeregisterParameters": (
         "UCT_MD_MEM_DEREG_FIELD_", {"kHandle": "MEMH", "kFlags": "FLAGS", "kCompletion": "COMPLETION"}),
     "FlaggedMemoryAttributes": ("UCT_MD_MEM_ATTR_V2_FIELD_", {"kFlags": "MEM_FLAGS"}),
+    "InterfaceAttributes": ("UCT_IFACE_ATTR_FIELD_", {"kMaxPutList": "MAX_PUT_SGL_ZCOPY_COUNT", "kFlags": "CAP_FLAGS"}),
     "PackParameters": ("UCT_MD_MKEY_PACK_FIELD_", {"kFlags": "FLAGS"}),
     "Performance": ("UCT_PERF_ATTR_FIELD_", {
         "kOperation": "OPERATION", "kLocalType": "LOCAL_MEMORY_TYPE", "kRemoteType": "REMOTE_MEMORY_TYPE",

@@ -230,6 +230,15 @@ struct ConnectedParameters {
   const uct_ep_addr_t* ep_addr;
 };
 
+struct InterfaceAttributes {
+  enum Field { kMaxPutList, kFlags };
+  std::uint64_t field_mask;
+  std::size_t max_put_sgl_zcopy_count;
+  struct {
+    std::uint64_t flags;
+  } cap;
+};
+
 struct InternalOperations {
   ucs_status_t (*iface_query_v2)(uct_iface_h, void*);
   ucs_status_t (*iface_estimate_perf)(uct_iface_h, Performance*);

@@ -104,8 +104,31 @@ ucs_status_t create_endpoint(const uct_ep_params_t* parameters, uct_ep_h* endpoi
   });
 }
 
+ucs_status_t query_more(uct_iface_h interface, void* answer) {
+  constexpr std::uint64_t kPutsLists = 1;  // UCT_IFACE_FLAG_V2_PUT_SGL_ZCOPY, a macro that no library shows
+  const ucs_status_t status = uct_iface_base_query_v2(interface, answer);
+  auto& attributes = *static_cast<abi::InterfaceAttributes*>(answer);
+  const auto has = [&](unsigned field) { return abi::has_field(attributes.field_mask, field); };
+  const std::size_t most = self(interface).max_put_list();
+  if (has(abi::InterfaceAttributes::kMaxPutList)) attributes.max_put_sgl_zcopy_count = most;
+  if (has(abi::InterfaceAttributes::kFlags) && most != 0) attributes.cap.flags |= kPutsLists;
+  return status;
+}
+
+ucs_status_t put_list(uct_ep_h endpoint, void* const* buffers, const std::size_t* lengths,
+                      const uct_mem_h* handles, const std::uint64_t* remote_addresses, const uct_rkey_t* keys,
+                      const std::size_t* counts, const std::size_t* strides, std::size_t count,
+                      uct_completion_t* completion) {
+  if (counts != nullptr || strides != nullptr) return UCS_ERR_UNSUPPORTED;
+  const WorkerLock::Guard guard(self(endpoint->iface).lock());
+  return guarded([&] {
+    return static_cast<Endpoint*>(endpoint)->put_list(
+        {buffers, lengths, handles, remote_addresses, keys, count}, completion);
+  });
+}
+
 constexpr abi::InternalOperations kInternalOperations{
-    .iface_query_v2 = uct_iface_base_query_v2,
+    .iface_query_v2 = query_more,
     .iface_estimate_perf = estimate,
     .iface_vfs_refresh = [](uct_iface_h) {},
     .ep_query = Unsupported(),
@@ -114,7 +137,7 @@ constexpr abi::InternalOperations kInternalOperations{
     .iface_is_reachable_v2 = reaches,
     .ep_is_connected = is_connected,
     .ep_get_device_ep = Unsupported(),
-    .ep_put_sgl_zcopy = Unsupported(),
+    .ep_put_sgl_zcopy = put_list,
 };
 
 void add_addressing(uct_iface_ops_t& ops) {

@@ -52,6 +52,16 @@ struct Costs {
   static constexpr Costs refusal() { return {1, 0, 0, 1, {1e3, 0}, true}; }
 };
 
+// A scatter-gather put, of UCX 1.22.
+struct PutList {
+  void* const* buffers;
+  const std::size_t* lengths;
+  const uct_mem_h* handles;
+  const std::uint64_t* remote_addresses;
+  const uct_rkey_t* keys;
+  std::size_t count;
+};
+
 // The data path is not virtual: see endpoint_operations.h.
 class Endpoint : public uct_ep_t {
  public:
@@ -61,6 +71,11 @@ class Endpoint : public uct_ep_t {
   virtual ~Endpoint() = default;
 
   virtual bool is_connected_to(const PeerAddress& peer) const = 0;
+
+  // For an interface that has a max_put_list().
+  virtual ucs_status_t put_list(const PutList& /*list*/, uct_completion_t* /*completion*/) {
+    return UCS_ERR_UNSUPPORTED;
+  }
 
   // UCX is done with it. An endpoint that has work to finish may outlive this.
   virtual void destroy() { delete this; }
@@ -84,6 +99,8 @@ class Interface : public abi::Interface {
 
   // `attributes` holds the defaults.
   virtual void describe(uct_iface_attr_t& attributes) const = 0;
+
+  virtual std::size_t max_put_list() const { return 0; }
 
   // `costs` holds what describe() gave.
   virtual void estimate(const CostQuestion& question, Costs& costs) const;

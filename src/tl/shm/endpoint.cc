@@ -94,9 +94,31 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   return access ? stage(is_put, *iov, **access, remote, key, completion) : access.error().status;
 }
 
+ucs_status_t Endpoint::put_list(const ucx::PutList& list, uct_completion_t* completion) {
+  if (list.count > kMaxPutList) {
+    return log::report(
+        skua::fail(UCS_ERR_INVALID_PARAM, "skua_shm takes at most {} buffers in one put", kMaxPutList));
+  }
+  ucs_status_t status = ready();
+  if (status != UCS_OK) return status;
+  if (!link_->has_room_for(list.count)) return UCS_ERR_NO_RESOURCE;
+  int started = 0;
+  for (std::size_t i = 0; i < list.count && !UCS_STATUS_IS_ERR(status); ++i) {
+    const uct_iov_t iov{list.buffers[i], list.lengths[i], list.handles[i], 0, 1};
+    status = transfer(true, &iov, 1, list.remote_addresses[i], list.keys[i], completion);
+    if (status == UCS_INPROGRESS) ++started;
+  }
+  if (started == 0) return status;
+  if (completion != nullptr) {
+    completion->count += started - 1;  // the caller counts one
+    if (UCS_STATUS_IS_ERR(status)) uct_completion_update_status(completion, status);
+  }
+  return UCS_INPROGRESS;
+}
+
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0) return cancel();
-  const ucs_status_t status = flush_staged(completion);
+  const ucs_status_t status = flush_staged(completion, flags);
   return status == UCS_OK && link_ != nullptr && !connection().is_introduced() ? UCS_ERR_NO_RESOURCE : status;
 }
 

@@ -15,6 +15,7 @@ class Endpoint final : public wire::Endpoint {
   static constexpr std::size_t kMaxShort = 2040;
   static constexpr std::size_t kMaxBcopy = 8256;
   static constexpr std::size_t kMaxShortPut = 256;
+  static constexpr std::size_t kMaxPutList = 1024;
 
   Endpoint(Interface& interface, std::uint64_t peer);
 
@@ -30,6 +31,8 @@ class Endpoint final : public wire::Endpoint {
                          std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion);
   ucs_status_t get_zcopy(const uct_iov_t* iov, std::size_t count, std::uint64_t remote, uct_rkey_t key,
                          uct_completion_t* completion);
+
+  ucs_status_t put_list(const ucx::PutList& list, uct_completion_t* completion) override;
 
   ucs_status_t flush(unsigned flags, uct_completion_t* completion);
   ucs_status_t fence(unsigned flags);

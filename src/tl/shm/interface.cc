@@ -86,6 +86,8 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   costs = costs_of(offer_, registry().settings(), question);
 }
 
+std::size_t Interface::max_put_list() const { return Endpoint::kMaxPutList; }
+
 void Interface::write_device_address(uct_device_addr_t* address) const {
   std::memcpy(address, encode(listener_.location()).data(), Location::kSize);
 }

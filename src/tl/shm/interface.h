@@ -22,6 +22,7 @@ class Interface final : public wire::Interface {
 
   void describe(uct_iface_attr_t& attributes) const override;
   void estimate(const ucx::CostQuestion& question, ucx::Costs& costs) const override;
+  std::size_t max_put_list() const override;
   void write_device_address(uct_device_addr_t* address) const override;
   void write_address(uct_iface_addr_t* address) const override;
   Result<> reaches(const ucx::PeerAddress& peer) const override;

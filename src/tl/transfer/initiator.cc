@@ -13,7 +13,6 @@ namespace {
 
 using Kind = Transfer::Kind;
 
-constexpr std::size_t kMaxTransfers = 4096;          // of one link
 constexpr double kBytesPerCopyOverhead = 224 << 10;  // what a copy moves in the time that starting one takes
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;    // stays in the processor's cache
 constexpr std::size_t kMappedFragment = std::size_t{256} << 20;  // other peers' copies get their turns
@@ -43,7 +42,7 @@ bool is_of(const Transfer& transfer, const Link& link, const Origin* origin) {
 
 ucs_status_t Initiator::start(const Transfer& wanted) {
   Link& link = *wanted.link;
-  if (link.state.outgoing.transfers >= kMaxTransfers) return UCS_ERR_NO_RESOURCE;
+  if (!link.has_room_for(1)) return UCS_ERR_NO_RESOURCE;
   if (const Result<> good = check_key(wanted); !good) return refuse(link, *wanted.origin, good.error());
   resources_.schedule(link);
   Transfer& transfer = admit(wanted);

@@ -82,6 +82,8 @@ struct LinkState {
 // the calls for a peer on this host. None of them calls back into the engine.
 class Link {
  public:
+  static constexpr std::size_t kMaxTransfers = 4096;
+
   Link() = default;
   Link(const Link&) = delete;
   Link& operator=(const Link&) = delete;
@@ -114,6 +116,10 @@ class Link {
 
   // Some transfer that this side started has not completed.
   bool has_transfers() const { return state.outgoing.transfers != 0; }
+
+  bool has_room_for(std::size_t transfers) const {
+    return state.outgoing.transfers + transfers <= kMaxTransfers;
+  }
 
   // The peer may still write to a pool of ours.
   bool has_fragments() const { return state.outgoing.requests != 0; }

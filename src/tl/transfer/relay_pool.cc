@@ -24,7 +24,7 @@ Result<> RelayPool::open_for(const md::Allocation& user) {
     if (const Result<> made = allocate(user); !made) {
       close();
       next_try_ = now + kRetryInterval;
-      return *(failure_ = fail(made.error().status, "there is no room for a relay pool on the GPU: {}",
+      return *(failure_ = fail(made.error().status, "the GPU gives no relay pool: {}",
                                made.error().message));
     }
   } else if (user.runtime != allocation_.runtime || user.device != allocation_.device ||

@@ -202,9 +202,11 @@ ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap,
                       remote, key, completion);
 }
 
-ucs_status_t Endpoint::flush_staged(uct_completion_t* completion) {
+ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags) {
   if (const ucs_status_t status = admit(); status != UCS_OK) return status;
   if (is_staging() || wire().deferred_.has_completions()) return UCS_ERR_NO_RESOURCE;
+  // That is UCP's fence, which would abort the process on an error. The user's own flush gets it.
+  if ((flags & UCT_FLUSH_FLAG_REMOTE) != 0) return UCS_OK;
   const ucs_status_t status = origin_.take_error();
   // In UCP, another lane's completion would overwrite a status that is only returned.
   if (completion != nullptr) uct_completion_update_status(completion, status);

@@ -151,6 +151,48 @@ TEST_P(Target, SendsFromAMappedBufferEndWhenTheReceiverIsKilled) {
 INSTANTIATE_TEST_SUITE_P(, Target, testing::Values("host", "gpu", "unshareable"),
                          [](const auto& kind) { return kind.param; });
 
+#if UCP_API_MINOR >= 22
+TEST_F(OneSided, AScatterGatherPutLandsEachBufferInItsPlace) {
+  if (!on_shm()) GTEST_SKIP() << "only skua_shm takes lists";
+  constexpr std::size_t kCount = 1500;
+  constexpr std::size_t kBlock = 101;
+  RemoteRank other(gpu_memory(), kCount * kBlock);
+  Guarded source(gpu_memory(), kCount * kBlock);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  source.write(3);
+  std::vector<void*> buffers;
+  std::vector<std::uint64_t> places;
+  for (std::size_t i = 0; i < kCount; ++i) {
+    buffers.push_back(source.data() + i * 7 % kCount * kBlock);
+    places.push_back(peer.buffer + i * 7 % kCount * kBlock);
+  }
+  const std::vector<std::size_t> lengths(kCount, kBlock);
+  const std::vector<ucp_rkey_h> keys(kCount, peer.key);
+  ucp_dt_local_sgl_t from{};
+  from.field_mask = UCP_DT_LOCAL_SGL_FIELD_BUFFERS | UCP_DT_LOCAL_SGL_FIELD_LENGTHS;
+  from.buffers = buffers.data();
+  from.lengths = lengths.data();
+  ucp_dt_remote_sgl_t to{};
+  to.field_mask =
+      UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS | UCP_DT_REMOTE_SGL_FIELD_LENGTHS | UCP_DT_REMOTE_SGL_FIELD_RKEYS;
+  to.remote_addrs = places.data();
+  to.lengths = lengths.data();
+  to.rkeys = keys.data();
+  ucp_request_param_t list{};
+  list.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REMOTE_DATATYPE |
+                      UCP_OP_ATTR_FIELD_REMOTE | UCP_OP_ATTR_FIELD_REMOTE_COUNT;
+  list.datatype = list.remote_datatype = ucp_dt_make_sgl();
+  list.remote = &to;
+  list.remote_count = kCount;
+  ASSERT_EQ(
+      own.wait(ucp_put_nbx(peer.endpoint, &from, kCount, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &list)),
+      UCS_OK);
+  ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  EXPECT_EQ(other.ask(own, {check, 3, kCount * kBlock}), UCS_OK);
+}
+#endif
+
 TEST_F(OneSided, EndpointsThatComeAndGoLeaveNoDescriptors) {
   RemoteRank other(Memory::host, kLength);
   const Guarded buffer(Memory::host, 100'000);
