@@ -24,8 +24,7 @@ Result<> RelayPool::open_for(const md::Allocation& user) {
     if (const Result<> made = allocate(user); !made) {
       close();
       next_try_ = now + kRetryInterval;
-      return *(failure_ = fail(made.error().status, "the GPU gives no relay pool: {}",
-                               made.error().message));
+      return *(failure_ = fail(made.error().status, "the GPU gives no relay pool: {}", made.error().message));
     }
   } else if (user.runtime != allocation_.runtime || user.device != allocation_.device ||
              user.context_handle != allocation_.context_handle) {

@@ -321,7 +321,7 @@ TEST_P(Engine, NothingLandsAfterDeregistrationOrInNewMemory) {
 
 TEST_P(Engine, AFullGpuStagesAndSaysSoOnce) {
   ModelGpu::get().is_full = true;
-  for (int i = 0; i < 3; ++i) EXPECT_TRUE(succeeds(start(link, Form::get, 100 * kKiB)));
+  for (int i = 0; i < 3; ++i) EXPECT_TRUE(succeeds(start(link, Form::get, 300 * kKiB)));
   EXPECT_EQ(LogCapture::claim("gives no relay pool"), GetParam() == Route::relay ? 1 : 0);
 }
 
