@@ -6,6 +6,7 @@
 #include <array>
 #include <span>
 
+#include "base/ucx/version.h"
 #include "tl/wire/domain.h"
 #include "tl/wire/marker.h"
 
@@ -97,14 +98,15 @@ bool stock_has(std::string_view name) {
   return found;
 }
 
-// Without cma the mixed lane would push slower ones out, and UCP's old protocols would give it host traffic.
+// Without cma the mixed lane would push slower ones out. UCP's old protocols would give it host traffic, and
+// so would UCX 1.18, which names no memory types when it asks for costs.
 bool host_lanes_have_room() {
   static const bool has_cma = stock_has("cma");
   const UcpSettings settings;
   const auto is_left_out = [&](const char* name) {
     return settings.lists(UCS_CONFIG_ALLOW_LIST_NEGATE, name);
   };
-  return has_cma && settings.weighs_protocols() &&
+  return has_cma && ucx::runs_since(19) && settings.weighs_protocols() &&
          std::ranges::none_of(std::array{"cma", "sm", "shm"}, is_left_out);
 }
 

@@ -13,6 +13,11 @@ launched() { # UCX
     verified skua_shm cuda rocm under "$1" UCX_TLS=skua_shm,skua_cuda,skua_rocm "$build/stage/bin"/skua_{run,perftest}
 }
 
+leaves_host_traffic() { # UCX
+    under "$1" "$build/stage/bin"/skua_{run,perftest} --local -t tag_bw,ucp_put_bw -s 300001 -n 2 -w 0 --json |
+        grep -c '"staged":0,"host":0,' | grep -x 2
+}
+
 linked() { # UCX
     cc "$top/examples/explain_route.c" -I"$top/src/api" -I"$1/include" -L"$build/stage/lib" -L"$1/lib" -lskua -lucp -lucs \
         "-Wl,-rpath,$build/stage/lib:$1/lib" -o "$scratch/example"
@@ -29,6 +34,7 @@ for version in 1.18 1.19 1.20 1.21; do
     check_output "UCX $version: abi.h and the public headers agree with it" ' 0 faults' \
         make -sC "$build" check-abi ABI_LIBDIR="$ucx/lib"
     check "UCX $version: skua_run moves verified data" launched "$ucx"
+    check "UCX $version: host traffic stays with it" leaves_host_traffic "$ucx"
     check_output "UCX $version: linking libskua" 'route: staged' linked "$ucx"
 done
 
