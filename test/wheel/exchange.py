@@ -27,7 +27,7 @@ def run_side(memory, agents, sockets):
         libucs = set(re.findall(r"/\S*/libucs[-.]\S*", maps.read()))
     assert len(libucs) == len(agents), f"the process has these: {libucs}"
     assert all(count > 0 for count in moved), "an agent failed"
-    print("verified", *moved, flush=True)
+    os.write(1, f"verified {' '.join(map(str, moved))}\n".encode())  # at once, since both sides write
 
 
 def main(memory, *agents):
