@@ -283,7 +283,9 @@ def check_public(what, ours, theirs, seen):
             return
         seen.add(key)
         what = ours.tag or what
-        if what != "ucm_global_config":  # it grows at its end, and skua only reads it
+        if what == "ucs_memory_info":  # skua passes room for two
+            expect(f"the room for {what}", 2 * ours.sizeof, max(2 * ours.sizeof, theirs.sizeof))
+        elif what != "ucm_global_config":  # it grows at its end, and skua only reads it
             expect(f"the size of {what}", ours.sizeof, theirs.sizeof)
         their_fields = {field.name: field for field in theirs.fields()}
         for field in ours.fields():

@@ -25,6 +25,9 @@ extern "C" ucs_status_t ucm_reloc_modify(RelocationPatch* patch);
 
 namespace {
 
+// A newer UCX writes more than an older header declares.
+using CacheEntry = std::array<ucs_memory_info_t, 2>;
+
 std::uint8_t flags_of(const MemoryRange& range) { return range.registrable ? abi::kMemoryIsRegistrable : 0; }
 
 void remember(const MemoryRange& range) {
@@ -63,7 +66,7 @@ void report_free(const MemoryRange& range) {
 }
 
 bool is_split_in_cache(std::uintptr_t base, std::size_t length) {
-  std::array<ucs_memory_info_t, 2> found{};  // a newer UCX writes more than an older header declares
+  CacheEntry found{};
   return ucs_memtype_cache_lookup(reinterpret_cast<const void*>(base), length, found.data()) == UCS_OK &&
          from_running(found[0].type) == UCS_MEMORY_TYPE_UNKNOWN;
 }
@@ -101,8 +104,8 @@ void disable_memory_type_cache() {
 void report_allocation(const MemoryRange& range) { remember(range); }
 
 bool watch_mappings(MappingListener listener) {
-  ucs_memory_info_t ignored{};
-  ucs_memtype_cache_lookup(nullptr, 1, &ignored);
+  CacheEntry ignored{};
+  ucs_memtype_cache_lookup(nullptr, 1, ignored.data());
   const ucm_event_callback_t forward = [](ucm_event_type_t, ucm_event_t* event, void* to) {
     reinterpret_cast<MappingListener>(to)(event->mmap.prot, event->mmap.flags, event->mmap.fd);
   };
