@@ -1,7 +1,7 @@
 # shellcheck shell=bash disable=SC2154 # lib.sh comes first
 # What the suites of the model test share. Each setting must have used the routes that it names.
 
-model() { with_build --sim cuda,rocm env SKUA_MODEL_ATOMICS=0 "$@" "$build/model_test"; }
+model() { with_build --sim cuda,rocm env "$@" "$build/model_test"; }
 
 # The emulator takes long to pin and fill the usual amounts.
 model_on_rc() { # SETTING...
@@ -11,7 +11,7 @@ model_on_rc() { # SETTING...
 
 each_route_on_shm() {
     check_gtest "staged" model SKUA_MODEL_SEED=1001 UCX_SKUA_ROUTES=staged SKUA_MODEL_ROUTES=staged
-    check_gtest "ipc" model SKUA_MODEL_SEED=2001 UCX_SKUA_ROUTES=ipc SKUA_MODEL_ROUTES=ipc \
+    check_gtest "ipc" model SKUA_MODEL_SEED=2001 UCX_SKUA_ROUTES=ipc,staged SKUA_MODEL_ROUTES=ipc \
         SKUA_MODEL_MEMORY=cuda,cuda-vmm-fd
     check_gtest "relay" model SKUA_MODEL_SEED=3001 UCX_SKUA_ROUTES=relay SKUA_MODEL_ROUTES=relay \
         SKUA_MODEL_MEMORY=cuda,cuda-pool,cuda-managed,cuda-vmm,cuda-vmm-fd

@@ -190,6 +190,9 @@ bool Script::aim(int rank, Operation& operation) {
 
 void Script::add_access(int rank, Operation operation) {
   if (!aim(rank, operation) || (operation.has_local_end() && !place_local_end(rank, operation))) return;
+  // UCP carries out an earlier fence as an atomic starts, and ends the process if that finds an error.
+  const bool flushes_first = is_suspect(rank, operation.peer) && !operation.has_local_end();
+  if (flushes_first) add_ordering(rank, operation.peer, Verb::flush);
   const bool to_victim = rank == other_ && operation.peer == victim_ && operation.area == victim_area_;
   if (to_victim && (fault_ == Fault::stale_key || (fault_ == Fault::wild && struck_))) {
     operation.expect = Expect::failure;
@@ -205,7 +208,7 @@ void Script::add_access(int rank, Operation operation) {
   if (operation.verb == Verb::atomic && operation.atomic == UCP_ATOMIC_OP_CSWAP && below(2) == 0) {
     // A swap ahead of it makes the comparison hold.
     main_[rank].emplace_back(operation).atomic = UCP_ATOMIC_OP_SWAP;
-    add_ordering(rank, operation.peer, Verb::fence);
+    add_ordering(rank, operation.peer, flushes_first ? Verb::flush : Verb::fence);
     claim(rank, operation);
   }
   main_[rank].push_back(operation);
@@ -262,8 +265,6 @@ void Script::add_ordering(int rank, int peer, Verb verb) {
   const bool suspect = verb == Verb::flush
                            ? is_suspect(rank, peer)
                            : is_suspect(rank, (rank + 1) % kRanks) || is_suspect(rank, (rank + 2) % kRanks);
-  // UCP ends the process if the fence before an atomic finds an error.
-  if (suspect && options_.atomics && verb == Verb::fence) verb = Verb::flush_all;
   main_[rank].push_back({.verb = verb, .peer = peer, .expect = suspect ? Expect::either : Expect::success});
   for (Claim& held : claims_)
     held.ordered |= held.rank == rank && (verb != Verb::flush || held.target == peer);
