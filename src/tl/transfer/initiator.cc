@@ -43,7 +43,9 @@ bool is_of(const Transfer& transfer, const Link& link, const Origin* origin) {
 ucs_status_t Initiator::start(const Transfer& wanted) {
   Link& link = *wanted.link;
   if (!link.has_room_for(1)) return UCS_ERR_NO_RESOURCE;
-  if (const Result<> good = check_key(wanted); !good) return refuse(link, *wanted.origin, good.error());
+  // UCP ends the process if starting an atomic fails, so the target refuses a bad key of one.
+  const Result<> good = wanted.kind == Transfer::Kind::atomic ? Result<>() : check_key(wanted);
+  if (!good) return refuse(link, *wanted.origin, good.error());
   resources_.schedule(link);
   Transfer& transfer = admit(wanted);
   transfer.unstarted = true;
