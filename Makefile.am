@@ -8,7 +8,7 @@ AM_LDFLAGS = -pthread $(UCX_LDFLAGS)
 # UCX never unlinks a component, so its code must stay mapped.
 plugindir = $(libdir)/skua
 PLUGIN_LINK_FLAGS = $(AM_LDFLAGS) $(WITH_CORE) -module -shared -Wl,-z,nodelete -Wl,-z,defs -Wl,-rpath,'$$ORIGIN' \
-	-export-symbols-regex '^ucs_module_global_init$$'
+	-export-symbols-regex '^(ucs_module_global_init|skua_verbs_probe)$$'
 
 # What the plugins share: one copy of the settings, the counters and the GPU runtimes in a process.
 plugin_LTLIBRARIES = libskuacore.la

@@ -89,7 +89,7 @@ if HAVE_VERBS
 noinst_PROGRAMS += skua_messages
 STAGED_TOOLS += skua_messages
 skua_messages_CPPFLAGS = $(BENCH_CPPFLAGS)
-skua_messages_LDADD = libbenchtransport.la -luct -lucs
+skua_messages_LDADD = libbenchtransport.la -lucp -luct -lucs
 skua_messages_SOURCES = bench/instructions/main.cc
 endif
 EXTRA_DIST += bench/count-instructions

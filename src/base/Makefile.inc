@@ -26,4 +26,5 @@ libskuacore_la_SOURCES += \
 	src/base/ucx/memory_events.cc src/base/ucx/memory_events.h \
 	src/base/ucx/older.cc src/base/ucx/older.h \
 	src/base/ucx/plugin.cc src/base/ucx/plugin.h \
-	src/base/ucx/version.cc src/base/ucx/version.h
+	src/base/ucx/version.cc src/base/ucx/version.h \
+	src/base/verbs/address.cc src/base/verbs/address.h

@@ -73,7 +73,11 @@ void try_rc(Bytes input) {
 
 // Chance seldom finds three headers in one input, so here it is laid over a handshake that is right.
 void try_changed_handshake(Bytes input) {
-  auto bytes = rc::Handshake{.interface = {2}, .terms = {2, 0, 1, 1, 2}}.encode();
+  auto bytes = rc::Handshake{.kind = rc::Handshake::Kind::accept,
+                             .datagram_qp = 2,
+                             .params = {2, 0, 1, 1, 2},
+                             .rails = {{{{.gids = {host::GidAddress{}}}}, 2}}}
+                   .encode();
   for (; input.size() >= 2; input = input.subspan(2)) {
     bytes[std::to_integer<std::size_t>(input[0]) % bytes.size()] = input[1];
   }
@@ -81,9 +85,10 @@ void try_changed_handshake(Bytes input) {
   const auto handshake = rc::Handshake::decode(bytes);
   if (!handshake) return;
   SKUA_REQUIRE(handshake->status <= UCS_OK && handshake->status != UCS_ERR_NO_RESOURCE);
-  const rc::Terms& terms = handshake->terms;
-  SKUA_REQUIRE(handshake->kind > rc::Handshake::Kind::accept ||
-               (terms.credits >= 2 && terms.read_depth >= 1 && terms.mtu >= 1 && terms.mtu <= 5));
+  const rc::ConnectionParams& params = handshake->params;
+  SKUA_REQUIRE(handshake->kind != rc::Handshake::Kind::accept ||
+               (params.credits >= 2 && params.mtu >= 1 && params.mtu <= 5));
+  SKUA_REQUIRE(!handshake->rails.empty() && !handshake->rails.front().port.gids.empty());
 }
 
 // The peer can write anything to a ring's memory at any time. Here each word of the input becomes the header
@@ -122,8 +127,9 @@ void try_ring(Bytes input) {
 
 extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size) {
   using namespace skua;
-  for (const auto attempt : {try_key, try_message, try_address, try_notice, try_ring, try_rc<rc::PortAddress>,
-                             try_rc<rc::InterfaceAddress>, try_rc<rc::Handshake>, try_changed_handshake}) {
+  for (const auto attempt :
+       {try_key, try_message, try_address, try_notice, try_ring, try_rc<rc::DeviceAddress>,
+        try_rc<rc::InterfaceAddress>, try_rc<rc::Handshake>, try_changed_handshake}) {
     attempt(std::as_bytes(std::span(data, size)));
   }
   return 0;

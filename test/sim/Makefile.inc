@@ -63,7 +63,7 @@ stage_sim_liblargepages_so_LINK = $(SIM_LINK) -fno-sanitize=all
 stage_sim_liblargepages_so_SOURCES = test/sim/large_pages.cc
 
 # Every process of the virtual machine loads the interposer, so it does without libstdc++ and sanitizers.
-test/sim/verbs.o: CXXFLAGS += -O2 -fno-exceptions -fno-sanitize=all
+test/sim/verbs.o test/sim/nic_profile.o: CXXFLAGS += -O2 -fno-exceptions -fno-sanitize=all
 stage_sim_libskuasimverbs_so_LINK = $(SIM_LINK) -fno-sanitize=all
-stage_sim_libskuasimverbs_so_SOURCES = test/sim/verbs.cc
+stage_sim_libskuasimverbs_so_SOURCES = test/sim/nic_profile.cc test/sim/nic_profile.h test/sim/verbs.cc
 endif

@@ -7,6 +7,7 @@
 #include <cstdlib>
 
 #include "sim/core/nic.h"
+#include "sim/nic_profile.h"
 
 #undef ibv_query_port
 #undef ibv_reg_mr
@@ -20,6 +21,8 @@
   }())
 
 namespace {
+
+namespace profile = skua::sim::profile;
 
 void* find(const char* library, const char* symbol, std::atomic<void*>& cache) {
   if (cache != nullptr) return cache;
@@ -41,6 +44,12 @@ int injected(const char* function, int usual_error) {
   const int error = nic().injected_error(function, usual_error);
   if (error != 0) errno = error;
   return error;
+}
+
+// Sets errno if a profile has refused a call.
+bool refuses(int error) {
+  if (error != 0) errno = error;
+  return error != 0;
 }
 
 template <class Object>
@@ -94,14 +103,45 @@ void intercept_data_path(ibv_context_ops& ops) {
   };
 }
 
-#define INTERCEPT_CREATE(operation, kind)                                   \
-  provider_##operation = context.operation;                                 \
-  if (context.operation != nullptr) {                                       \
-    context.operation = [](ibv_context* device, auto* attributes) {         \
-      return injected("ibv_" #operation, ENOMEM) != 0                       \
-                 ? nullptr                                                  \
-                 : counted(kind, provider_##operation(device, attributes)); \
-    };                                                                      \
+void apply_profile(ibv_context_ops& ops) {
+  ops.post_send = [](auto... arguments) {
+    return post<ibv_qp, ibv_send_wr>(
+        "ibv_post_send", [](auto... all) { return profile::post_send(provider.post_send, all...); },
+        arguments...);
+  };
+  ops.post_srq_recv = [](ibv_srq* queue, ibv_recv_wr* requests, ibv_recv_wr** bad) {
+    requests = profile::skip_lost_buffers(queue, requests);
+    return requests != nullptr ? post("ibv_post_srq_recv", provider.post_srq_recv, queue, requests, bad) : 0;
+  };
+  ops.poll_cq = [](ibv_cq* cq, int count, ibv_wc* completions) {
+    profile::land_old_writes();
+    return injected_on_data_path("ibv_poll_cq", EIO) != 0 ? -1 : provider.poll_cq(cq, count, completions);
+  };
+}
+
+int admit(ibv_context* device, const ibv_qp_init_attr_ex& wanted) {
+  return profile::admit_qp(device, wanted.cap);
+}
+int admit(ibv_context* /*device*/, const ibv_cq_init_attr_ex& wanted) {
+  return profile::admit_cq(static_cast<int>(wanted.cqe));
+}
+int admit(ibv_context* /*device*/, const ibv_srq_init_attr_ex& wanted) {
+  return profile::admit_srq(wanted.attr);
+}
+
+ibv_qp* counted(const char* kind, ibv_qp* qp) {
+  profile::add_qp(qp);
+  return counted<ibv_qp>(kind, qp);
+}
+
+#define INTERCEPT_CREATE(operation, kind)                                                    \
+  provider_##operation = context.operation;                                                  \
+  if (context.operation != nullptr) {                                                        \
+    context.operation = [](ibv_context* device, auto* attributes) {                          \
+      return injected("ibv_" #operation, ENOMEM) != 0 || refuses(admit(device, *attributes)) \
+                 ? nullptr                                                                   \
+                 : counted(kind, provider_##operation(device, attributes));                  \
+    };                                                                                       \
   }
 
 void intercept_extensions(verbs_context& context) {
@@ -109,20 +149,28 @@ void intercept_extensions(verbs_context& context) {
   INTERCEPT_CREATE(create_cq_ex, "ibv_cq")
   INTERCEPT_CREATE(create_srq_ex, "ibv_srq")
   provider_query_port = context.query_port;
-  context.query_port = [](auto... arguments) {
-    const int error = injected("ibv_query_port", EIO);
-    return error != 0 ? error : provider_query_port(arguments...);
+  context.query_port = [](ibv_context* device, std::uint8_t port, ibv_port_attr* attributes,
+                          std::size_t size) {
+    int error = injected("ibv_query_port", EIO);
+    if (error == 0) error = provider_query_port(device, port, attributes, size);
+    profile::limit(*attributes, size);
+    return error;
   };
   provider_query_device_ex = context.query_device_ex;
-  context.query_device_ex = [](auto... arguments) {
-    const int error = injected("ibv_query_device_ex", EIO);
-    return error != 0 ? error : provider_query_device_ex(arguments...);
+  context.query_device_ex = [](ibv_context* device, auto* input, ibv_device_attr_ex* attributes,
+                               std::size_t size) {
+    int error = injected("ibv_query_device_ex", EIO);
+    if (error == 0) error = provider_query_device_ex(device, input, attributes, size);
+    profile::limit(attributes->orig_attr);
+    return error;
   };
 }
 
 ibv_mr* register_address(ibv_pd* pd, void* address, std::size_t length, std::uint64_t iova, unsigned access) {
   if (injected("ibv_reg_mr", ENOMEM) != 0) return nullptr;
-  return counted("ibv_mr", nic().register_address(REAL(ibv_reg_mr_iova2), pd, address, length, iova, access));
+  ibv_mr* region = nic().register_address(REAL(ibv_reg_mr_iova2), pd, address, length, iova, access);
+  profile::add_region(region, iova, access);
+  return counted("ibv_mr", region);
 }
 
 }  // namespace
@@ -138,15 +186,21 @@ ibv_mr* register_address(ibv_pd* pd, void* address, std::size_t length, std::uin
   return injected(#function, EIO) != 0 ? -1 : REAL(function)(__VA_ARGS__)
 
 ibv_device** ibv_get_device_list(int* num_devices) {
-  return injected(__func__, ENOSYS) != 0 ? nullptr : REAL(ibv_get_device_list)(num_devices);
+  return injected(__func__, ENOSYS) != 0
+             ? nullptr
+             : profile::list_devices(REAL(ibv_get_device_list)(nullptr), num_devices);
 }
 
+void ibv_free_device_list(ibv_device** list) { REAL(ibv_free_device_list)(profile::real_list(list)); }
+
 ibv_context* ibv_open_device(ibv_device* device) {
-  if (injected(__func__, ENOMEM) != 0) return nullptr;
+  if (injected(__func__, ENOMEM) != 0 || refuses(profile::is_for_management(device) ? EOPNOTSUPP : 0))
+    return nullptr;
   ibv_context* context = counted("ibv_context", REAL(ibv_open_device)(device));
   if (context == nullptr) return nullptr;
   faults_were_set = &nic().faults_were_set();
   intercept_data_path(context->ops);
+  if (profile::is_active()) apply_profile(context->ops);
   intercept_extensions(*verbs_get_ctx(context));
   return context;
 }
@@ -174,6 +228,7 @@ ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t i
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {
+  profile::remove_region(mr);
   return released(__func__, "ibv_mr", nic().deregister(REAL(ibv_dereg_mr), mr));
 }
 
@@ -189,33 +244,52 @@ int ibv_destroy_comp_channel(ibv_comp_channel* channel) {
 
 ibv_cq* ibv_create_cq(ibv_context* context, int cqe, void* cq_context, ibv_comp_channel* channel,
                       int comp_vector) {
+  if (refuses(profile::admit_cq(cqe))) return nullptr;
   CREATE(ibv_create_cq, "ibv_cq", context, cqe, cq_context, channel, comp_vector);
 }
 int ibv_destroy_cq(ibv_cq* cq) { DESTROY(ibv_destroy_cq, "ibv_cq", cq); }
 
 ibv_srq* ibv_create_srq(ibv_pd* pd, ibv_srq_init_attr* srq_init_attr) {
+  if (refuses(profile::admit_srq(srq_init_attr->attr))) return nullptr;
   CREATE(ibv_create_srq, "ibv_srq", pd, srq_init_attr);
 }
-int ibv_destroy_srq(ibv_srq* srq) { DESTROY(ibv_destroy_srq, "ibv_srq", srq); }
+int ibv_destroy_srq(ibv_srq* srq) {
+  profile::remove_srq(srq);
+  DESTROY(ibv_destroy_srq, "ibv_srq", srq);
+}
 
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
+  if (refuses(profile::admit_qp(pd->context, qp_init_attr->cap))) return nullptr;
   CREATE(ibv_create_qp, "ibv_qp", pd, qp_init_attr);
 }
-int ibv_destroy_qp(ibv_qp* qp) { DESTROY(ibv_destroy_qp, "ibv_qp", qp); }
+int ibv_destroy_qp(ibv_qp* qp) {  // Tests read it as a count of calls.
+  if (profile::remove_qp(qp)) injected("undrained_qp", 0);
+  DESTROY(ibv_destroy_qp, "ibv_qp", qp);
+}
 
-ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) { CREATE(ibv_create_ah, "ibv_ah", pd, attr); }
+ibv_ah* ibv_create_ah(ibv_pd* pd, ibv_ah_attr* attr) {
+  if (refuses(profile::resolve(*attr))) return nullptr;
+  CREATE(ibv_create_ah, "ibv_ah", pd, attr);
+}
 int ibv_destroy_ah(ibv_ah* ah) { DESTROY(ibv_destroy_ah, "ibv_ah", ah); }
 
 int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
-  FORWARD(ibv_query_device, context, device_attr);
+  int error = injected(__func__, EINVAL);
+  if (error == 0) error = REAL(ibv_query_device)(context, device_attr);
+  profile::limit(*device_attr);
+  return error;
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
+  if (const int refusal = profile::admit_change(qp, *attr, attr_mask); refuses(refusal)) return refusal;
   FORWARD(ibv_modify_qp, qp, attr, attr_mask);
 }
 
 int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {
-  FORWARD(ibv_query_qp, qp, attr, attr_mask, init_attr);
+  int error = injected(__func__, EINVAL);
+  if (error == 0) error = REAL(ibv_query_qp)(qp, attr, attr_mask, init_attr);
+  profile::correct_query(qp, *attr);
+  return error;
 }
 
 int ibv_modify_srq(ibv_srq* srq, ibv_srq_attr* srq_attr, int srq_attr_mask) {
@@ -248,6 +322,7 @@ int ibv_get_cq_event(ibv_comp_channel* channel, ibv_cq** cq, void** cq_context) 
 
 int ibv_get_async_event(ibv_context* context, ibv_async_event* event) {
   if (injected(__func__, EIO) != 0 || REAL(ibv_get_async_event)(context, event) != 0) return -1;
+  profile::note_event(*event);
   // Soft-RoCE never reports its own death, so a harmless event can stand in.
   if (event->event_type == IBV_EVENT_GID_CHANGE && injected("device_fatal", EIO) != 0) {
     event->event_type = IBV_EVENT_DEVICE_FATAL;

@@ -96,6 +96,11 @@ wire_tests() { # FILTER
     SKUA_WIRE=skua_rc lean with_build --sim cuda,rocm "$build/wire_test" --gtest_filter="$1"
 }
 
+rc_tests() { with_build --sim cuda,rocm "$build/rc_test" --gtest_filter="$1"; } # FILTER
+
+# shellcheck disable=SC2034 # the suites use these
+nic_profiles=(mlx5 mlx5-cx8 bnxt_re ionic irdma)
+
 reused_addresses() {
     SKUA_TEST_WIRES=skua_rc SKUA_REQUIRE_GPU=cuda,rocm lean with_build --sim cuda,rocm \
         "$build/gpu_test" --gtest_filter='Ucp.AReusedAddress*'

@@ -97,6 +97,7 @@ ucs_status_t create_endpoint(const uct_ep_params_t* parameters, uct_ep_h* endpoi
     if ((parameters->field_mask & UCT_EP_PARAM_FIELD_DEV_ADDR) != 0) peer.device = parameters->dev_addr;
     if ((parameters->field_mask & UCT_EP_PARAM_FIELD_IFACE_ADDR) != 0)
       peer.interface = parameters->iface_addr;
+    if ((parameters->field_mask & UCT_EP_PARAM_FIELD_PATH_INDEX) != 0) peer.path = parameters->path_index;
     auto made = self(parameters->iface).connect(peer);
     if (!made) return log::report(made.error());
     *endpoint = made->release();

@@ -29,6 +29,7 @@ struct PeerAddress {
   const uct_iface_addr_t* interface = nullptr;
   std::optional<std::size_t> device_length = {};
   std::optional<std::size_t> interface_length = {};
+  unsigned path = 0;  // below dev_num_paths, for a new endpoint
 };
 
 struct CostQuestion {

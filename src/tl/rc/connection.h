@@ -1,189 +1,191 @@
 #pragma once
 
-#include <uct/api/uct.h>
-
-#include <cstddef>
 #include <cstdint>
 #include <cstring>
+#include <memory>
 #include <optional>
 #include <span>
+#include <unordered_map>
+#include <vector>
 
-#include "base/queue.h"
-#include "tl/rc/queues.h"
-#include "tl/transfer/link.h"
-
-namespace skua::wire {
-class Endpoint;
-}
+#include "tl/rc/channel.h"
+#include "tl/rc/connection_manager.h"
 
 namespace skua::rc {
 
-class Interface;
+Error stale_key();
 
-// What is to be done when a signalled work request has completed.
-struct Operation {
-  Operation* next = nullptr;
-  int requests = 0;  // that end with it; 0 for a flush that waits for the operation before it
-  uct_completion_t* completion = nullptr;
-  transfer::Fragment* ticket = nullptr;
-  SendBuffer* buffer = nullptr;
-  uct_unpack_callback_t unpack = nullptr;  // takes what was read into the buffer
-  void* unpack_argument = nullptr;
-  ibv_sge local = {};
-  bool needs_landing = false;  // a read into GPU memory that a kernel may not see yet
-};
-
-// One queue pair: an endpoint's, or the far end of a peer's. A caller asks has_room() or can_send() before it
-// posts. A post that fails ends the connection, like one that the network loses.
-class Connection final : public transfer::Link {
+// All traffic between one interface and one peer's on one path, in both directions and for any number of
+// endpoints. It uses one queue pair at a time, and outlasts it: every operation is kept until it has
+// completed, and what has not arrived is posted again on the next. That one may be on another rail.
+class Connection {
  public:
-  // `endpoint` is null where the peer has called.
-  Connection(Interface& interface, wire::Endpoint* endpoint, const PortAddress& port, std::uint64_t worker)
-      : interface_(interface), endpoint_(endpoint), peer_port_(port), peer_worker_(worker) {}
+  Connection(Interface& interface, std::uint64_t id);
+  Connection(const Connection&) = delete;
+  Connection& operator=(const Connection&) = delete;
+  ~Connection();
 
-  void attach(Queues& queues, QueuePair pair);
-  void open(const Terms& peer);
+  // connection.cc: channels and messages.
+  std::uint64_t id() const { return id_; }
+  std::uint64_t peer_worker() const { return peer_worker_; }
+  void add(Channel& endpoint);
+
+  // Nothing touches the channel's memory afterwards. Gives the completions of its operations.
+  std::vector<uct_completion_t*> remove(Channel& channel, ucs_status_t status);
+
+  // Ends one channel, for `operation` if that is not null.
+  void refuse(Channel& channel, Operation* operation, const Error& error);
+
+  // Ends all. `error` names the path already where the connection manager has found it.
   void fail(const Error& error);
 
-  // Destroys the queue pair, and then completes all that was under way with `status`.
-  void close(ucs_status_t status);
+  void receive(QueuePair& from, Label label, std::span<const std::byte> payload);
+  void grant(QueuePair& to);
 
-  bool is_outgoing() const { return endpoint_ != nullptr; }
-  bool has_ended() const { return state_ == State::ended; }
-  const PortAddress& peer_port() const { return peer_port_; }
-  std::uint64_t peer_worker() const { return peer_worker_; }
-  std::uint32_t number() const { return number_; }
-  std::size_t max_inline() const { return max_inline_; }
+  // Finds out whether a peer that we are waiting for is still there, and at a `keepalive` any that has no
+  // endpoint of ours. Other idle connections stay silent, and so outlast any outage.
+  void tick(bool keepalive, bool peer_has_left);
+  ucs_status_t flush();
 
-  bool has_room(int requests) {
-    if (state_ != State::open && !settle_fence()) [[unlikely]]
-      return false;
-    return room_ >= requests && queues_->room >= requests;
+  // send_queue.cc: posting and completing.
+  bool has_room() {
+    reclaim_quota();
+    return state_ == State::open && unsent_.empty() && current_->room > 0 && current_->queues.room > 0;
   }
-  bool can_send() { return credits_ > 0 && has_room(1); }
+  bool has_credit() const { return current_->credits > 0; }
+  bool peer_is_relaxed() const { return current_->peer.relaxed_ordering; }
+  bool has_operations_of(const Channel& channel) const;
+  SendBuffer* take_buffer(bool urgent);
 
-  // Null if there is none now. It goes back with the operation that names it.
-  SendBuffer* take_buffer();
-  void give_back(SendBuffer& buffer) {
-    queues_->give_back(buffer);
-    --buffers_;
+  void enqueue(Operation& operation) { unsent_.push(operation); }
+  void post(Operation& operation) { enqueue(operation), transmit(); }
+  void post_reply(Operation& operation) { replies_.push(operation), transmit(); }
+  void transmit();
+
+  // Completes `completion` with the operations so far. False if that takes a work request.
+  bool mark(Channel& channel, uct_completion_t* completion);
+
+  // Lets the channel's next short messages skip every check, if nothing is due with them.
+  void offer_quota(Channel& channel);
+  void reclaim_quota() {
+    if (quota_holder_ != nullptr) take_quota_back();
+  }
+  void send_in_quota(Operation& message, std::uint32_t what, std::uint32_t length) {
+    message.head = {.label = what};
+    message.own_piece.length = length;
+    sent_.push(message);
+    short_message_.imm_data = Label::to_wire(what);
+    short_message_.sg_list = &message.own_piece;
+    ring_doorbell(short_message_);
   }
 
-  // The path of most short messages: nothing is due with this one, neither a signal nor a fence.
-  bool is_clear_for(std::size_t length) const {
-    return state_ == State::open && length <= max_inline_ && credits_ > 0 && room_ > 0 &&
-           unsignalled_ < kMostUnsignalled && fence_flag_ == 0 && queues_->room > queues_->scarce;
-  }
-  void send_clear(std::uint32_t what, std::uint64_t header, const void* payload, unsigned length) {
-    --credits_;
-    ++unsignalled_;
-    reserve(1);
-    ShortMessage& message = queues_->short_message;
-    message.request.imm_data = label::to_wire(what);
-    message.piece.length = sizeof header + length;
-    message.header = header;
-    if (length != 0) std::memcpy(message.payload, payload, length);
-    ring_doorbell(message.request);
-  }
+  void complete(QueuePair& on, std::uint64_t wr_id);
 
-  // `piece` holds no more than max_inline().
-  void send_inline(std::uint32_t what, ibv_sge piece);
-  void send_registered(std::uint32_t what, std::span<ibv_sge> pieces, const Operation& then);
+  // recovery.cc: one queue pair after another.
+  void handle(ConnectionEvent& event);
+  void attach(std::shared_ptr<QueuePair> pair, const std::string& cause);
+  void complete_with_error(QueuePair& on, const ibv_wc& completion);
+  void lose(const Queues& queues, const Error& error);
 
-  // These need room for two. With `flush`, a read of the same memory follows the write.
-  void write_inline(ibv_sge local, transfer::WireAddress remote, bool flush);
-  void write_registered(transfer::WireAddress remote, bool flush, const Operation& then);
-  void read_registered(transfer::WireAddress remote, const Operation& then);
-
-  // A write of no bytes, which the peer's NIC acknowledges.
-  void probe(uct_completion_t* completion);
-
-  ucs_status_t flush(uct_completion_t* completion);
-  void fence();
-
-  // The interface's fence() has taken it off its list.
-  void leave_fence_list() { listed_for_fence_ = false; }
-
-  // For each message that is not a grant. True when the peer is owed one.
-  bool count_message() { return ++taken_ == grant_size_; }
-
-  // False if there is no room now.
-  bool grant();
-  void take_grant();
-
-  void complete_next();
-  void fail_with(const ibv_wc& completion);
-
-  // The message just sent needs an answer, until the user sends another or the peer hangs up.
-  void await_answer() { credits_when_asked_ = credits_; }
-  void forget_answer() { credits_when_asked_.reset(); }
-
-  // Finds out whether a peer that we are waiting for is still there, and at a `roll_call` any that has
-  // called. Other idle connections stay silent, and so outlast any outage.
-  void tick(bool roll_call);
-
-  bool send(std::span<const std::byte> bytes) override;
-  bool read(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length,
-            transfer::Fragment& ticket) override;
-  bool write(transfer::WireAddress local, transfer::WireAddress remote, std::size_t length, bool flush,
-             transfer::Fragment& ticket) override;
-  void take_error_notice(const Error& error) override;
+  // Goes on with what had to wait for completions, outside any callback. False when it can be destroyed.
+  bool advance();
 
  private:
-  enum class State : std::uint8_t { open, fence_due, connecting, ended };
+  enum class State : std::uint8_t { open, connecting, ended };
+  using Cause = ConnectionManager::Cause;
 
-  static constexpr int kMostUnsignalled = kSendDepth / 2 - 1;
+  // A queue pair's counts where the operations in doubt begin.
+  struct Doubt {
+    std::uint64_t queue_pair = 0;
+    std::uint32_t messages = 0;
+    std::uint32_t packets = 0;
+  };
+
+  struct Request {
+    ibv_send_wr request;
+    std::array<ibv_sge, kMaxPieces> pieces;
+  };
+
+  static constexpr int kMostUnsignalled = 63;
+
+  template <class Visit>
+  void for_each_operation(Visit visit) const {
+    for (const OperationList* list : {&in_doubt_, &sent_, &replies_, &unsent_}) {
+      for (Operation* operation = list->first(); operation != nullptr; operation = operation->next)
+        visit(*operation);
+    }
+  }
+
+  void end(const Error& error);
+  void release();
+  void close_responder(std::uint32_t id, bool aborted);
+  void receive_for_channel(Label label, std::span<const std::byte> payload);
+  void send_control(Label label, std::initializer_list<std::uint64_t> words = {});
+  std::string advice_on(ibv_wc_status status, const Operation* operation) const;
 
   void ring_doorbell(ibv_send_wr& first) {
-    if (const int error = ibv_post_send(qp_.get(), &first, &refused_); error != 0) [[unlikely]]
+    if (const int error = ibv_post_send(qp_, &first, &refused_); error != 0) [[unlikely]]
       fail_to_post(error);
   }
+  [[gnu::noinline]] void fail_to_post(int error);
+  void take_quota_back();
+  void count_short_messages(int count);
+  OperationList* next_list();
+  bool prepare(Operation& operation, Request& request);
+  bool name_remote(Operation& operation, ibv_send_wr& request);
+  Result<int> name_local(Operation& operation, std::span<ibv_sge> pieces);
+  void finish(Operation& last);
+  void discard(OperationList& list);
+  static void cancel(Operation& operation, ucs_status_t status);
 
-  void reserve(int requests) {
-    room_ -= requests;
-    queues_->room -= requests;
-  }
+  bool is_usable() const { return current_ != nullptr && !current_->has_stopped(); }
+  QueuePair* find(std::uint64_t queue_pair) const;
+  void stop();
+  void repair(Cause cause, const Error& error, bool is_strike);
+  void retire_oldest();
+  void send_resume();
+  void take_resume(std::span<const std::byte> payload);
+  void resume();
+  Result<> settle_doubts(const Report& report);
+  void serve_key(QueuePair& from, std::uint32_t key);
+  void take_key(std::span<const std::byte> reply);
 
-  void submit(ibv_send_wr& first, unsigned flags, int count);
-  void post_quietly(ibv_send_wr& request, unsigned flags);
-  void post_signalled(ibv_send_wr& request, unsigned flags, const Operation& then);
-  void post_with_read_behind(ibv_send_wr& write, unsigned flags, transfer::WireAddress remote,
-                             const Operation& then);
-  void expect(const Operation& then, int requests);
-  void read_behind_writes(uct_completion_t* completion);
-  void note_remote_access();
-  bool settle_fence();
-  void land(const Operation& read);
-  void finish(Operation& operation, ucs_status_t status);
-  void fail_to_post(int error);
-  std::string advice_on(ibv_wc_status status) const;
-
-  State state_ = State::connecting;
-  int credits_ = 0;
-  int room_ = kSendDepth;
-  int unsignalled_ = 0;
-  unsigned fence_flag_ = 0;
-  std::uint32_t max_inline_ = 0;
-  Queues* queues_ = nullptr;
-  Owned<ibv_qp> qp_;
+  ibv_qp* qp_ = nullptr;
+  OperationList sent_;  // on the oldest queue pair
+  ibv_send_wr short_message_{};
   ibv_send_wr* refused_ = nullptr;  // verbs wants a place for it
 
-  std::uint32_t number_ = 0;
-  int taken_ = 0;  // messages since our last grant
-  int grant_size_ = 0;
-  int buffers_ = 0;
-  int landings_ = 0;  // reads whose landing has not been posted
-  std::optional<int> credits_when_asked_;
-  bool unordered_writes_ = false;  // to a peer with relaxed ordering, since the last read behind them
-  bool listed_for_fence_ = false;
-  Queue<Operation> operations_;
+  State state_ = State::connecting;
+  QueuePair* current_ = nullptr;  // the newest, which may have stopped
+  Channel* quota_holder_ = nullptr;
+  OperationList control_;  // these three wait to be posted, and go in this order
+  OperationList replies_;
+  OperationList unsent_;
 
   Interface& interface_;
-  wire::Endpoint* const endpoint_;
-  const PortAddress peer_port_;
-  const std::uint64_t peer_worker_;
-  Terms peer_;
-  ucs_status_t fault_ = UCS_OK;
+  const std::uint64_t id_;
+  std::uint64_t peer_worker_ = 0;
+  std::optional<RailPath> way_;
+  std::unordered_map<std::uint32_t, Channel*> endpoints_;  // by id, as is the next
+  std::unordered_map<std::uint32_t, std::unique_ptr<Channel>> responders_;
+  std::uint32_t last_channel_ = 0;
+  bool peer_has_closed_ = false;
+
+  std::vector<std::shared_ptr<QueuePair>> queue_pairs_;  // the oldest first; all but the newest are draining
+  OperationList in_doubt_;                               // were posted on one that is gone
+  Doubt doubt_;
+  std::uint64_t last_queue_pair_ = 0;  // that was stopped
+  std::vector<Report> reports_;        // these two are sent until the peer has them
+  std::vector<std::uint32_t> aborted_;
+  std::vector<Report> peer_reports_;
+  std::vector<std::uint32_t> peer_aborted_;
+  bool resume_sent_ = false;
+  bool resume_received_ = false;
+  int strikes_ = 0;  // queue pairs that have failed since an operation last completed
+
+  std::unordered_map<std::uint32_t, Keys> peer_keys_;  // on its other rail, by those of its home
+  bool awaits_key_ = false;
+  Operation* key_wanted_by_ = nullptr;
 };
 
 }  // namespace skua::rc

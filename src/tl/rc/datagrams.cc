@@ -9,9 +9,11 @@
 namespace skua::rc {
 namespace {
 
+using verbs::checked;
+
 constexpr std::uint32_t kQueueKey = 0x736b7561;        // "skua"
 constexpr std::size_t kRouteHeader = sizeof(ibv_grh);  // precedes each datagram that arrives
-constexpr std::size_t kSlotSize = 192;
+constexpr std::size_t kSlotSize = 304;
 constexpr std::chrono::microseconds kNap(100);
 constexpr int kMostNaps = 100;
 static_assert(kRouteHeader + Handshake::kSize <= kSlotSize);
@@ -22,31 +24,19 @@ Error completion_failure(const ibv_wc& completion) {
 
 }  // namespace
 
-Result<Destination> Destination::resolve(const Port& from, const PortAddress& port,
-                                         const InterfaceAddress& interface) {
-  auto path = from.path_to(port);
-  SKUA_TRY(path);
-  Owned<ibv_ah> handle;
-  SKUA_TRY(adopt(handle, ibv_create_ah(from.device().pd(), &*path), "ibv_create_ah"));
-  return Destination{port, interface, *path, std::move(handle)};
-}
-
-Result<> Datagrams::open() {
-  const Device& device = port_.device();
-  auto slots =
-      PinnedMemory::make(device.pd(), (kReceiveSlots + kSendSlots) * kSlotSize, IBV_ACCESS_LOCAL_WRITE);
-  SKUA_TRY(slots);
-  slots_ = std::move(*slots);
-  SKUA_TRY(arrivals_.open(device.context(), kReceiveSlots));
-  SKUA_TRY(adopt(departures_, ibv_create_cq(device.context(), kSendSlots, nullptr, nullptr, 0),
-                 "ibv_create_cq", slots_.size()));
+Result<> Datagrams::open(Device& device) {
+  SKUA_TRY(slots_.open(device, (kReceiveSlots + kSendSlots) * kSlotSize, IBV_ACCESS_LOCAL_WRITE));
+  SKUA_TRY(pinning(slots_.size(), arrivals_.open(device.context(), kReceiveSlots)));
+  SKUA_TRY(pinning(
+      slots_.size(),
+      adopt(departures_, ibv_create_cq(device.context(), kSendSlots, nullptr, nullptr, 0), "ibv_create_cq")));
   ibv_qp_init_attr wanted{};
   wanted.qp_type = IBV_QPT_UD;
   wanted.send_cq = departures_.get();
   wanted.recv_cq = arrivals_.get();
   wanted.cap = {kSendSlots, kReceiveSlots, 1, 1, 0};
   wanted.sq_sig_all = 1;
-  SKUA_TRY(adopt(qp_, ibv_create_qp(device.pd(), &wanted), "ibv_create_qp", slots_.size()));
+  SKUA_TRY(pinning(slots_.size(), adopt(qp_, ibv_create_qp(device.pd(), &wanted), "ibv_create_qp")));
   return start();
 }
 
@@ -98,19 +88,19 @@ void Datagrams::reap_sends() {
   }
 }
 
-void Datagrams::send(const Destination& to, const Handshake& handshake) {
+void Datagrams::send(const std::shared_ptr<ibv_ah>& to, std::uint32_t qp, const Handshake& handshake) {
   reap_sends();
-  if (broken_ || sent_ - reaped_ == kSendSlots) return;
+  if (broken_ || is_full()) return;
   ibv_sge bytes = slot_at(kReceiveSlots + sent_ % kSendSlots, Handshake::kSize);
   std::ranges::copy(handshake.encode(), reinterpret_cast<std::byte*>(bytes.addr));
   ibv_send_wr request{};
   request.opcode = IBV_WR_SEND;
   request.sg_list = &bytes;
   request.num_sge = 1;
-  request.wr.ud = {to.handle.get(), to.interface.datagram_qp, kQueueKey};
+  request.wr.ud = {to.get(), qp, kQueueKey};
   ibv_send_wr* refused = nullptr;
   note(checked(ibv_post_send(qp_.get(), &request, &refused), "ibv_post_send"));
-  sending_[sent_++ % kSendSlots] = to.handle;
+  sending_[sent_++ % kSendSlots] = to;
 }
 
 void Datagrams::finish_sending() {
@@ -129,7 +119,7 @@ std::vector<Handshake> Datagrams::receive() {
     const int count = ibv_poll_cq(arrivals_.get(), 1, &completion);
     if (count == 0) break;
     if (count < 0 || completion.status != IBV_WC_SUCCESS) {
-      note(count < 0 ? verbs_failure("ibv_poll_cq", EIO) : completion_failure(completion));
+      note(count < 0 ? verbs::failure("ibv_poll_cq", EIO) : completion_failure(completion));
       break;
     }
     const std::size_t length = std::clamp<std::size_t>(completion.byte_len, kRouteHeader, kSlotSize);

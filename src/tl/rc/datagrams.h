@@ -6,39 +6,29 @@
 #include <memory>
 #include <vector>
 
+#include "base/verbs/port.h"
+#include "tl/rc/device.h"
 #include "tl/rc/format.h"
-#include "tl/rc/port.h"
-#include "tl/rc/verbs.h"
 
 namespace skua::rc {
-
-// Where handshakes go.
-struct Destination {
-  PortAddress port;
-  InterfaceAddress interface;
-  ibv_ah_attr path;
-  std::shared_ptr<ibv_ah> handle;
-
-  // On RoCE the kernel resolves the peer's address for this, which can take a second.
-  static Result<Destination> resolve(const Port& from, const PortAddress& port,
-                                     const InterfaceAddress& interface);
-};
 
 // The unreliable queue pair that carries handshakes. For one thread at a time.
 class Datagrams {
  public:
-  explicit Datagrams(const Port& port) : port_(port) {}
+  explicit Datagrams(const verbs::Port& port) : port_(port) {}
 
-  Result<> open();
+  Result<> open(Device& device);
   std::uint32_t number() const { return qp_->qp_num; }
 
   // Readable when receive() may have something.
   int fd() const { return arrivals_.fd(); }
 
   // May lose the handshake, as the network may.
-  void send(const Destination& to, const Handshake& handshake);
+  void send(const std::shared_ptr<ibv_ah>& to, std::uint32_t qp, const Handshake& handshake);
 
-  // Gives the last hang-ups a moment to leave.
+  bool is_full() const { return sent_ - reaped_ == kSendSlots; }
+
+  // Gives the last handshakes a moment to leave.
   void finish_sending();
 
   // Leaves out what is no handshake.
@@ -57,12 +47,12 @@ class Datagrams {
   void note(const Result<>& outcome);
   ibv_sge slot_at(std::size_t slot, std::size_t length) const;
 
-  const Port& port_;
+  const verbs::Port& port_;
   PinnedMemory slots_;
   std::array<std::shared_ptr<ibv_ah>, kSendSlots> sending_;
-  SignallingQueue arrivals_;
-  Owned<ibv_cq> departures_;
-  Owned<ibv_qp> qp_;
+  verbs::SignallingQueue arrivals_;
+  verbs::Owned<ibv_cq> departures_;
+  verbs::Owned<ibv_qp> qp_;
   std::size_t sent_ = 0;
   std::size_t reaped_ = 0;
   bool broken_ = false;

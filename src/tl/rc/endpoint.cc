@@ -11,7 +11,7 @@
 namespace skua::rc {
 namespace {
 
-transfer::WireAddress address_of(std::uint64_t remote, md::RemoteKey key) {
+RemoteAddress address_of(std::uint64_t remote, md::RemoteKey key) {
   return {remote, static_cast<std::uint32_t>(key.token())};
 }
 
@@ -23,6 +23,14 @@ std::size_t length_of(const uct_iov_t& iov) { return iov.length * iov.count; }
 
 void copy_bytes(void* to, const void* from, std::size_t length) {
   if (length != 0) std::memcpy(to, from, length);
+}
+
+// One or two words, as most control messages have, are moved in less time than a call takes.
+[[gnu::always_inline]] inline void copy_short(std::byte* to, const std::byte* from, std::size_t length) {
+  constexpr std::size_t kWord = sizeof(std::uint64_t);
+  if (length - kWord > kWord) return copy_bytes(to, from, length);
+  std::memcpy(to, from, kWord);
+  std::memcpy(to + length - kWord, from + length - kWord, kWord);
 }
 
 // A uct_pack_callback_t for a std::span<const uct_iov_t>.
@@ -65,10 +73,11 @@ Result<md::Access> reach_or_copy(md::Registry& registry, const uct_iov_t& iov, s
 
 }  // namespace
 
-Endpoint::Endpoint(Interface& interface, const PortAddress& port, const InterfaceAddress& peer)
-    : wire::Endpoint(interface, peer.worker),
-      connection_(interface, this, port, peer.worker),
-      address_(peer) {}
+Endpoint::Endpoint(Interface& interface, Peer peer, unsigned flow)
+    : wire::Endpoint(interface, peer.id.worker),
+      channel_(interface, this),
+      peer_address_(std::move(peer)),
+      flow_(flow) {}
 
 uct_iface_ops_t Endpoint::data_path() { return ucx::endpoint_operations<Endpoint>(); }
 
@@ -76,37 +85,48 @@ Interface& Endpoint::interface() const { return static_cast<Interface&>(*iface);
 
 bool Endpoint::is_connected_to(const ucx::PeerAddress& peer) const {
   const auto address = interface().read_address(peer);
-  return address && address->port == connection_.peer_port() && address->interface == address_;
+  return address && address->id == peer_address_.id;
 }
 
 inline ucs_status_t Endpoint::begin() {
   if (const ucs_status_t status = admit(); status != UCS_OK) return status;
-  if (link_ != nullptr) [[likely]]
-    return UCS_OK;
-  link_ = &connection_;
-  interface().call(connection_, address_);
-  return admit();
+  return link_ != nullptr ? UCS_OK : join();
+}
+
+ucs_status_t Endpoint::join() {
+  Connection* connection = interface().connection_to(peer_address_, flow_);
+  if (connection == nullptr) return UCS_ERR_NO_RESOURCE;
+  connection->add(channel_);
+  link_ = &channel_;
+  return UCS_OK;
 }
 
 inline ucs_status_t Endpoint::begin_message(std::uint8_t id) {
   if (id >= UCT_AM_ID_MAX) [[unlikely]]
     return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "{} is no active message id", id));
   if (const ucs_status_t status = begin(); status != UCS_OK) return status;
-  return connection_.can_send() ? UCS_OK : UCS_ERR_NO_RESOURCE;
+  if (!channel_.can_send()) return UCS_ERR_NO_RESOURCE;
+  channel_.awaits_answer = false;
+  return UCS_OK;
 }
 
-SendBuffer* Endpoint::buffer_for(int requests) {
-  return connection_.has_room(requests) ? connection_.take_buffer() : nullptr;
-}
+SendBuffer* Endpoint::buffer_for_access() { return channel_.has_room() ? channel_.take_buffer() : nullptr; }
 
 [[gnu::always_inline]] inline ucs_status_t Endpoint::am_short(std::uint8_t id, std::uint64_t header,
                                                               const void* payload, unsigned length) {
-  const std::size_t total = sizeof header + length;
-  if (id >= UCT_AM_ID_MAX || !admits_at_once() || !connection_.is_clear_for(total)) [[unlikely]] {
+  OperationPool& operations = interface().operations();
+  if (id >= UCT_AM_ID_MAX || !admits_at_once() || channel_.quota == 0 || length > channel_.quota_payload ||
+      !operations.has_idle()) [[unlikely]] {
     return am_short_slowly(id, header, payload, length);
   }
+  --channel_.quota;
+  const std::uint32_t total = sizeof header + length;
   interface().counters().add(Counter::host_bytes, total);
-  connection_.send_clear(id, header, payload, length);
+  Operation& message = operations.take_idle();
+  message.owner = &channel_;
+  std::memcpy(message.bytes, &header, sizeof header);
+  copy_short(message.bytes + sizeof header, static_cast<const std::byte*>(payload), length);
+  channel_.connection()->send_in_quota(message, id, total);
   return UCS_OK;
 }
 
@@ -123,29 +143,26 @@ ucs_status_t Endpoint::am_short_iov(std::uint8_t id, const uct_iov_t* iov, std::
   for (const uct_iov_t& piece : pieces) total += length_of(piece);
   if (total > kMaxShort) return refuse_length("short message", total, kMaxShort);
   if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
-  if (total > connection_.max_inline()) {
-    const ssize_t packed = am_bcopy(id, gather, &pieces, 0);
-    return packed < 0 ? static_cast<ucs_status_t>(packed) : UCS_OK;
-  }
   std::array<std::byte, kMaxShort> bytes;
-  connection_.send_inline(id, piece_of(bytes.data(), gather(bytes.data(), &pieces)));
+  channel_.send_short(id, {bytes.data(), gather(bytes.data(), &pieces)});
+  channel_.connection()->offer_quota(channel_);
   interface().counters().add(Counter::host_bytes, total);
   return UCS_OK;
 }
 
 ssize_t Endpoint::am_bcopy(std::uint8_t id, uct_pack_callback_t pack, void* argument, unsigned /*flags*/) {
   if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
-  SendBuffer* buffer = connection_.take_buffer();
+  SendBuffer* buffer = channel_.take_buffer();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
   const std::size_t length = pack(buffer->data, argument);
-  ibv_sge piece = buffer->piece(length);
-  if (length <= connection_.max_inline()) {
-    connection_.send_inline(id, piece);
-    connection_.give_back(*buffer);
+  if (length <= kMaxShort) {
+    channel_.send_short(id, {buffer->data, length});
+    channel_.give_back(*buffer);
   } else {
-    connection_.send_registered(id, {&piece, 1}, {.buffer = buffer});
+    const ibv_sge piece = buffer->piece(length);
+    channel_.send_pieces(id, {&piece, 1}, false, {.buffer = buffer});
   }
-  if (id == ucx::kWireupMessage) connection_.await_answer();
+  channel_.awaits_answer = id == ucx::kWireupMessage;
   interface().counters().add(Counter::host_bytes, length);
   return static_cast<ssize_t>(length);
 }
@@ -159,7 +176,7 @@ ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned he
   for (const uct_iov_t& piece : std::span(iov, count)) total += length_of(piece);
   if (total > kSegment) return refuse_length("message", total, kSegment);
   if (const ucs_status_t status = begin_message(id); status != UCS_OK) return status;
-  SendBuffer* buffer = connection_.take_buffer();
+  SendBuffer* buffer = channel_.take_buffer();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
 
   copy_bytes(buffer->data, header, header_length);
@@ -172,7 +189,7 @@ ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned he
     if (length == 0) continue;
     const auto access = reach_or_copy(interface().registry(), piece, place);
     if (!access) {
-      connection_.give_back(*buffer);
+      channel_.give_back(*buffer);
       return log::report(access.error());
     }
     routes[used] = access->route;
@@ -180,9 +197,7 @@ ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned he
                                     : piece_of(place, length, buffer->key);
     place += length;
   }
-  connection_.send_registered(
-      id, {pieces.data(), used},
-      {.completion = completion, .buffer = buffer, .local = pieces[used > 1 ? 1 : 0]});
+  channel_.send_pieces(id, {pieces.data(), used}, true, {.completion = completion, .buffer = buffer});
   for (std::size_t i = 0; i < used; ++i) {
     interface().counters().add_transfer(routes[i], Route::host, pieces[i].length);
   }
@@ -194,16 +209,9 @@ ucs_status_t Endpoint::put_short(const void* buffer, unsigned length, std::uint6
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
   const md::RemoteKey target(key);
   if (!target.direct()) return stage_put_short(buffer, length, remote, key);
-  if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;
-  if (length <= connection_.max_inline()) {
-    connection_.write_inline(piece_of(buffer, length), address_of(remote, target), target.needs_flush());
-  } else {
-    SendBuffer* copy = connection_.take_buffer();
-    if (copy == nullptr) return UCS_ERR_NO_RESOURCE;
-    std::memcpy(copy->data, buffer, length);
-    connection_.write_registered(address_of(remote, target), target.needs_flush(),
-                                 {.buffer = copy, .local = copy->piece(length)});
-  }
+  if (!channel_.has_room()) return UCS_ERR_NO_RESOURCE;
+  channel_.write_short({static_cast<const std::byte*>(buffer), length}, address_of(remote, target),
+                       target.needs_flush());
   interface().counters().add_transfer(Route::host, target.route(), length);
   return UCS_OK;
 }
@@ -212,12 +220,12 @@ ssize_t Endpoint::put_bcopy(uct_pack_callback_t pack, void* argument, std::uint6
   if (const ucs_status_t status = begin(); status != UCS_OK) return status;
   const md::RemoteKey target(key);
   if (!target.direct()) return stage_put_bcopy(pack, argument, remote, key);
-  SendBuffer* buffer = buffer_for(2);
+  SendBuffer* buffer = buffer_for_access();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
   const std::size_t length = pack(buffer->data, argument);
-  if (length == 0) return connection_.give_back(*buffer), 0;
-  connection_.write_registered(address_of(remote, target), target.needs_flush(),
-                               {.buffer = buffer, .local = buffer->piece(length)});
+  if (length == 0) return channel_.give_back(*buffer), 0;
+  channel_.write_from(address_of(remote, target), target.needs_flush(),
+                      {.buffer = buffer, .local = buffer->piece(length)});
   interface().counters().add_transfer(Route::host, target.route(), length);
   return static_cast<ssize_t>(length);
 }
@@ -228,13 +236,13 @@ ucs_status_t Endpoint::get_bcopy(uct_unpack_callback_t unpack, void* argument, s
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
   const md::RemoteKey source(key);
   if (!source.direct()) return stage_get_bcopy(unpack, argument, length, remote, key, completion);
-  SendBuffer* buffer = buffer_for(1);
+  SendBuffer* buffer = buffer_for_access();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
-  connection_.read_registered(address_of(remote, source), {.completion = completion,
-                                                           .buffer = buffer,
-                                                           .unpack = unpack,
-                                                           .unpack_argument = argument,
-                                                           .local = buffer->piece(length)});
+  channel_.read_into(address_of(remote, source), {.completion = completion,
+                                                  .buffer = buffer,
+                                                  .unpack = unpack,
+                                                  .unpack_argument = argument,
+                                                  .local = buffer->piece(length)});
   interface().counters().add_transfer(Route::host, source.route(), length);
   return UCS_INPROGRESS;
 }
@@ -261,12 +269,12 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   const md::Access* access = *found;
   if (!access->direct || !key.direct()) return stage(is_put, *iov, *access, remote, key.bits(), completion);
 
-  if (!connection_.has_room(2)) return UCS_ERR_NO_RESOURCE;
-  const Operation then{.completion = completion,
-                       .local = piece_of(iov->buffer, length, access->local_key),
-                       .needs_landing = !is_put && access->needs_flush};
-  is_put ? connection_.write_registered(address_of(remote, key), key.needs_flush(), then)
-         : connection_.read_registered(address_of(remote, key), then);
+  if (!channel_.has_room()) return UCS_ERR_NO_RESOURCE;
+  const Continuation then{.completion = completion,
+                          .local = piece_of(iov->buffer, length, access->local_key),
+                          .needs_landing = !is_put && access->needs_flush};
+  is_put ? channel_.write_from(address_of(remote, key), key.needs_flush(), then)
+         : channel_.read_into(address_of(remote, key), then);
   interface().counters().add_transfer(access->route, key.route(), length);
   return UCS_INPROGRESS;
 }
@@ -276,19 +284,19 @@ ucs_status_t Endpoint::admit_connected() { return begin(); }
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0 || interface().is_inherited()) return cancel();
   if (const ucs_status_t status = flush_staged(completion); status != UCS_OK) return status;
-  return connection_.flush(completion);
+  return channel_.flush(completion);
 }
 
 ucs_status_t Endpoint::fence(unsigned /*flags*/) {
   fence_staged();
-  connection_.fence();
+  channel_.fence();
   return UCS_OK;
 }
 
 ucs_status_t Endpoint::check(unsigned /*flags*/, uct_completion_t* completion) {
   const ucs_status_t status = begin();
-  if (status == UCS_OK && connection_.has_room(1)) {
-    connection_.probe(completion);
+  if (status == UCS_OK && channel_.has_room()) {
+    channel_.probe(completion);
     return completion != nullptr ? UCS_INPROGRESS : UCS_OK;
   }
   if (status != UCS_OK && status != UCS_ERR_NO_RESOURCE) return status;

@@ -13,7 +13,7 @@ inline constexpr std::size_t kMaxHeader = 256;  // of am_zcopy
 // It connects at its first operation: UCP makes endpoints for lanes that it never uses.
 class Endpoint final : public wire::Endpoint {
  public:
-  Endpoint(Interface& interface, const PortAddress& port, const InterfaceAddress& peer);
+  Endpoint(Interface& interface, Peer peer, unsigned flow);
 
   // Here, so that the data path is compiled together with its callers.
   static uct_iface_ops_t data_path();
@@ -40,20 +40,22 @@ class Endpoint final : public wire::Endpoint {
   ucs_status_t check(unsigned flags, uct_completion_t* completion);
 
  private:
-  void close(ucs_status_t status) override { connection_.close(status); }
+  void close(ucs_status_t status) override { channel_.close(status); }
 
   ucs_status_t admit_connected() override;
   ucs_status_t begin();
+  [[gnu::noinline]] ucs_status_t join();
   ucs_status_t begin_message(std::uint8_t id);
   [[gnu::noinline]] ucs_status_t am_short_slowly(std::uint8_t id, std::uint64_t header, const void* payload,
                                                  unsigned length);
-  SendBuffer* buffer_for(int requests);
+  SendBuffer* buffer_for_access();
   ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
                         md::RemoteKey key, uct_completion_t* completion);
   Interface& interface() const;
 
-  Connection connection_;
-  const InterfaceAddress address_;  // the peer's
+  Channel channel_;
+  const Peer peer_address_;
+  const unsigned flow_;
 };
 
 }  // namespace skua::rc

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "base/log.h"
-#include "base/random.h"
 #include "tl/rc/endpoint.h"
 
 namespace skua::rc {
@@ -24,27 +23,16 @@ constexpr double kCompletionCost = 20e-9;
 constexpr double kFetchLatency = 350e-9;
 constexpr double kBlockingGpuCopy = 10e-6;
 
-std::uint64_t identity_of(uct_worker_h worker) {
-  static const std::uint64_t process = random_bits();
-  return process ^ reinterpret_cast<std::uintptr_t>(worker);
-}
-
-template <class Address>
-Result<Address> decode(const void* bytes, std::optional<std::size_t> length) {
-  if (bytes == nullptr) return fail(UCS_ERR_INVALID_PARAM, "skua_rc needs a device and an interface address");
-  return Address::decode({static_cast<const std::byte*>(bytes), length.value_or(Address::kSize)});
-}
-
 }  // namespace
 
 Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArguments& arguments,
                                                         Device& device, bool stands_back) {
-  const Options options = Options::table().parse(arguments.settings);
-  const auto port = Port::open(device, arguments.parameters.mode.device.dev_name, options);
+  const verbs::Options options = verbs::Options::table().parse(arguments.settings).with_site_settings();
+  const auto port = verbs::Port::open(device, arguments.parameters.mode.device.dev_name, options);
   SKUA_TRY(port);
   auto events = wire::Events::open();
   SKUA_TRY(events);
-  auto interface = std::make_unique<Interface>(arguments, std::move(*events), *port, stands_back);
+  auto interface = std::make_unique<Interface>(arguments, std::move(*events), device, *port, stands_back);
   if (const Result<> started = interface->start(); !started) {
     const Error error =
         fail(started.error().status, "skua_rc cannot use {}: {}", device.name(), started.error().message);
@@ -54,26 +42,35 @@ Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArgu
   return std::unique_ptr<ucx::Interface>(std::move(interface));
 }
 
-Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events events, const Port& port,
-                     bool stands_back)
+Interface::Interface(const ucx::InterfaceArguments& arguments, wire::Events events, Device& device,
+                     const verbs::Port& port, bool stands_back)
     : wire::Interface(arguments, Endpoint::data_path(), std::move(events),
                       {.open = [this] { return open_pool(); }}),
+      device_(device),
       port_(port),
-      ip_routes_(port.network_interface()),
       stands_back_(stands_back),
       offer_(domain(), arguments.parameters),
-      max_transfer_(std::min(kMaxTransfer, port.max_message())) {}
+      max_transfer_(std::min(kMaxTransfer, port.max_message())),
+      send_buffers_(device) {}
 
 Interface::~Interface() {
-  while (!connections_.empty()) connections_.begin()->second->close(UCS_ERR_CANCELED);
+  std::vector<std::unique_ptr<Queues>> queues;
+  if (manager_ != nullptr && !is_inherited()) queues = manager_->remove_interface(address_.id.index);
+  connections_.clear();
+  for (const auto& responder : closing_) engine().abandon(*responder, UCS_ERR_CANCELED);
+  if (!is_inherited()) connection_events_.take();
   shut_down();
 }
 
 Result<> Interface::start() {
-  auto switchboard = Switchboard::open(port_, identity_of(worker), has_chores_);
-  SKUA_TRY(switchboard);
-  SKUA_TRY(events().watch((*switchboard)->fd(), this));
-  switchboard_ = std::move(*switchboard);
+  SKUA_TRY(connection_events_.open());
+  SKUA_TRY(events().watch(connection_events_.fd(), this));
+  const auto manager = ConnectionManager::of(worker, port_.options());
+  SKUA_TRY(manager);
+  const auto address = (*manager)->add_interface(device_, port_, connection_events_);
+  SKUA_TRY(address);
+  manager_ = *manager;
+  address_ = *address;
   return {};
 }
 
@@ -86,17 +83,16 @@ Result<transfer::WirePool> Interface::open_pool() {
     SKUA_TRY(pool);
     const std::span<std::byte> bytes = (*pool)->bytes();
     const auto address = reinterpret_cast<std::uintptr_t>(bytes.data());
-    const Result<> registered = adopt(
-        pool_region_, ibv_reg_mr_iova2(port_.device().pd(), bytes.data(), bytes.size(), address, kAccess),
-        "ibv_reg_mr", bytes.size());
+    auto registered = RegisteredMemory::make(device_, address, bytes.size(), kAccess);
     if (!registered) {
-      if (!first_error) first_error = registered.error();
+      if (!first_error) first_error = pinning(bytes.size(), registered.error()).error();
       continue;
     }
     if (first_error && log::first_time("a smaller pool")) {
       log::warn("staging through only {} KiB: {}", size >> 10, first_error->message);
     }
-    return transfer::WirePool{*pool, {address, pool_region_->rkey}, pool_region_->lkey};
+    pool_region_ = std::move(*registered);
+    return transfer::WirePool{*pool, {address, pool_region_->remote_key}, pool_region_->local_key};
   }
   const Error error = first_error.value_or(Error{});
   return fail(error.status, "cannot register staging memory: {}", error.message);
@@ -122,10 +118,12 @@ void Interface::describe(uct_iface_attr_t& attributes) const {
   can.am.opt_zcopy_align = can.put.opt_zcopy_align = can.get.opt_zcopy_align = kPciPayload;
   can.am.align_mtu = can.put.align_mtu = can.get.align_mtu = std::size_t{128} << port_.mtu();
 
-  attributes.device_addr_len = PortAddress::kSize;
+  attributes.device_addr_len = DeviceAddress::kSize;
   attributes.iface_addr_len = InterfaceAddress::kSize;
   attributes.overhead = kPostCost;
-  attributes.bandwidth = {0, port_.bandwidth()};
+  attributes.bandwidth = {0, std::min(port_.bandwidth(), device_.pci_bandwidth())};
+  attributes.dev_num_paths = port_.paths();
+  attributes.max_num_eps = device_.limits().max_qp / port_.paths();
   attributes.latency = {port_.latency(), 0};
   offer_.narrow(attributes);  // last: it takes flags away
 }
@@ -147,52 +145,61 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
 }
 
 void Interface::write_device_address(uct_device_addr_t* address) const {
-  std::ranges::copy(port_.address().encode(), reinterpret_cast<std::byte*>(address));
+  std::ranges::copy(DeviceAddress{port_.address()}.encode(), reinterpret_cast<std::byte*>(address));
 }
 
 void Interface::write_address(uct_iface_addr_t* address) const {
-  const InterfaceAddress own = switchboard_ != nullptr ? switchboard_->address() : InterfaceAddress{};
-  std::ranges::copy(own.encode(), reinterpret_cast<std::byte*>(address));
+  std::ranges::copy(address_.encode(), reinterpret_cast<std::byte*>(address));
 }
 
-Result<Interface::Peer> Interface::read_address(const ucx::PeerAddress& peer) const {
-  if (switchboard_ == nullptr) return fail(UCS_ERR_UNREACHABLE, "skua_rc could not start here");
-  const auto port = decode<PortAddress>(peer.device, peer.device_length);
+Result<Peer> Interface::read_address(const ucx::PeerAddress& peer) const {
+  if (manager_ == nullptr) return fail(UCS_ERR_UNREACHABLE, "skua_rc could not start here");
+  const auto* device = reinterpret_cast<const std::byte*>(peer.device);
+  const auto* interface = reinterpret_cast<const std::byte*>(peer.interface);
+  if (device == nullptr || interface == nullptr)
+    return fail(UCS_ERR_INVALID_PARAM, "skua_rc needs a device and an interface address");
+  // Through the connection manager, UCP gives no length, or 0.
+  const std::size_t length = peer.device_length.value_or(0);
+  const Result<DeviceAddress> port =
+      length == 0 && DeviceAddress::is_from_rdmacm(device)
+          ? DeviceAddress::from_rdmacm(device, port_.address())
+          : DeviceAddress::decode({device, length != 0 ? length : DeviceAddress::kSize});
   SKUA_TRY(port);
-  SKUA_TRY(port_.address().reaches(*port));
-  const auto interface = decode<InterfaceAddress>(peer.interface, peer.interface_length);
-  SKUA_TRY(interface);
-  return Peer{*port, *interface};
+  const auto address =
+      InterfaceAddress::decode({interface, peer.interface_length.value_or(InterfaceAddress::kSize)});
+  SKUA_TRY(address);
+  return Peer{address->id, {{*port, address->datagram_qp}}};
 }
 
 Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
   const auto address = read_address(peer);
   SKUA_TRY(address);
-  if (address->port.gid == port_.address().gid || !ip_routes_.rule_out(address->port.gid)) return {};
-  return fail(UCS_ERR_UNREACHABLE, "no IP route leads from {} to {}", port_.address().describe(),
-              address->port.describe());
+  manager_->note_rail(address->id, address->rails.front());
+  return manager_->reaches(port_, address->rails.front().port);
 }
 
 Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress& peer) {
   const auto address = read_address(peer);
   SKUA_TRY(address);
-  return std::unique_ptr<ucx::Endpoint>(std::make_unique<Endpoint>(*this, address->port, address->interface));
+  SKUA_TRY(port_.address().paths_to(address->rails.front().port));
+  return std::unique_ptr<ucx::Endpoint>(std::make_unique<Endpoint>(
+      *this, manager_->peer_at(address->id, address->rails.front()), peer.path % port_.paths()));
 }
 
 ucs_status_t Interface::flush(unsigned flags) {
   if (is_inherited()) return UCS_OK;
   ucs_status_t status = wire::Interface::flush(flags);
   if (status != UCS_OK && status != UCS_INPROGRESS) return status;
-  for (const auto& [qp, connection] : connections_) {
-    if (connection->is_outgoing() && connection->flush(nullptr) != UCS_OK) status = UCS_INPROGRESS;
+  for (const auto& [id, connection] : connections_) {
+    if (connection->flush() != UCS_OK) status = UCS_INPROGRESS;
   }
   return status;
 }
 
 ucs_status_t Interface::fence() {
-  for (Connection* connection : unfenced_) {
-    connection->leave_fence_list();
-    connection->fence();
+  for (Channel* channel : unfenced_) {
+    channel->leave_fence_list();
+    channel->fence();
   }
   unfenced_.clear();
   return wire::Interface::fence();

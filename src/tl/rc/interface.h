@@ -10,25 +10,19 @@
 #include <vector>
 
 #include "tl/rc/connection.h"
-#include "tl/rc/ip_routes.h"
-#include "tl/rc/switchboard.h"
 #include "tl/wire/interface.h"
 
 namespace skua::rc {
 
-// One worker's use of one port.
+// One worker's use of one port, its home. Its connections borrow the worker's other ports while that one is
+// lost.
 class Interface final : public wire::Interface {
  public:
-  struct Peer {
-    PortAddress port;
-    InterfaceAddress interface;
-  };
-
   // One that `stands_back` leaves all that it can to stock transports, and never fails a worker.
   static Result<std::unique_ptr<ucx::Interface>> open(const ucx::InterfaceArguments& arguments,
                                                       Device& device, bool stands_back);
-  Interface(const ucx::InterfaceArguments& arguments, wire::Events events, const Port& port,
-            bool stands_back);
+  Interface(const ucx::InterfaceArguments& arguments, wire::Events events, Device& device,
+            const verbs::Port& port, bool stands_back);
   ~Interface() override;
 
   void describe(uct_iface_attr_t& attributes) const override;
@@ -40,17 +34,26 @@ class Interface final : public wire::Interface {
   ucs_status_t flush(unsigned flags) override;
   ucs_status_t fence() override;
 
-  const Port& port() const { return port_; }
+  Device& device() const { return device_; }
+  const verbs::Port& port() const { return port_; }
   std::size_t max_transfer() const { return max_transfer_; }
   bool is_inherited() const { return mark_.inherited(); }
   Result<Peer> read_address(const ucx::PeerAddress& peer) const;
 
-  // For connections. One that cannot call has failed.
-  void call(Connection& connection, const InterfaceAddress& peer);
-  void disconnect(Connection& connection, Owned<ibv_qp> qp, ucs_status_t fault);
-  void retire(Connection& incoming, const Error& error);
-  void await_fence(Connection& connection) { unfenced_.push_back(&connection); }
-  Recycler<Operation>& operations() { return operations_; }
+  // Null while the last one to that peer is being released.
+  Connection* connection_to(const Peer& peer, unsigned flow);
+
+  // For connections and channels.
+  ConnectionManager& manager() const { return *manager_; }
+  OperationPool& operations() { return operations_; }
+  SendBuffers& send_buffers() { return send_buffers_; }
+  void schedule(Connection& connection);           // for Connection::advance()
+  void await_room(Connection& connection);         // the same, but no reason to stay awake
+  void close(std::unique_ptr<Channel> responder);  // once the GPU has stopped copying for it
+  void forget(QueuePair& pair);
+  void note_path(const std::optional<RailPath>& old, const RailPath& way, const std::string& cause);
+  void await_fence(Channel& channel) { unfenced_.push_back(&channel); }
+  void forget_fence(Channel& channel) { std::erase(unfenced_, &channel); }
 
  private:
   static constexpr int kBatch = 16;
@@ -59,54 +62,49 @@ class Interface final : public wire::Interface {
   bool prepare_to_sleep(unsigned events) override;
 
   Result<> start();
-  Result<> use(Queues& queues);
   Result<transfer::WirePool> open_pool();
-  void enlist(Connection& connection, QueuePair pair);
-  Connection* find(std::uint32_t qp);
-  Connection* find_slowly(std::uint32_t qp);
-  unsigned poll_completions();
-  [[gnu::noinline]] unsigned poll_after_chores();
-  [[gnu::noinline]] unsigned handle_batch(int count);
-  [[gnu::noinline]] void fail_to_poll();
-  void handle(const ibv_wc& completion);
-  void handle_rare(const ibv_wc& completion, Connection* connection);
-  void count_message(Connection& connection);
-  [[gnu::noinline]] void grant(Connection& connection);
-  [[gnu::noinline]] void refill();
-  unsigned do_chores();
-  unsigned read_news();
+  Connection& connection_with(std::uint64_t id);
+  Result<> use(Queues& queues, bool is_home);
+  QueuePair* find(Queues& queues, std::uint32_t number);
+  [[gnu::noinline]] unsigned progress_slowly();
+  unsigned poll(Queues& queues, bool to_the_end);
+  [[gnu::noinline]] unsigned handle_batch(Queues& queues, int count);
+  bool deliver_at_once(const Queues& queues, const ibv_wc& completion);
+  [[gnu::noinline]] void handle(Queues& queues, const ibv_wc& completion);
+  [[gnu::noinline]] void refill(QueuePair& pair);
+  [[gnu::noinline]] void lose(const Queues& queues, const Error& error);
+  void take_events();
+  unsigned handle(ConnectionEvent& event);
   void tick();
-  void collect_completions();
-  void fail_all(const Error& error);
 
-  Queues* queues_ = nullptr;  // null until there is a connection
-  ibv_cq* completions_ = nullptr;
-  std::uint32_t recent_qp_ = 0;
-  Connection* recent_ = nullptr;
-  std::atomic<bool> has_chores_ = true;  // the switchboard sets it too; always set while there are no queues
+  Queues* home_ = nullptr;  // null until there is a connection
+  ibv_cq* home_cq_ = nullptr;
+  std::atomic<bool> has_deferred_work_ = true;  // events set it too; always set while home_ is null
   ProcessMark mark_;
+  OperationPool operations_;
 
-  const Port port_;
-  mutable IpRoutes ip_routes_;
+  Device& device_;
+  const verbs::Port port_;
   const bool stands_back_;
   const wire::Offer offer_;
   const std::size_t max_transfer_;
-  Owned<ibv_mr> pool_region_;
-  std::unique_ptr<Switchboard> switchboard_;  // null if it could not start, and we stand back
-  Recycler<Operation> operations_;
-  std::unordered_map<std::uint32_t, Connection*> connections_;  // by queue pair, as is the next
-  std::unordered_map<std::uint32_t, std::unique_ptr<Connection>> incoming_;
-  std::vector<Connection*> unfenced_;  // have accessed remote memory since the last fence
-  std::vector<Connection*> owing_;     // a grant
-  std::vector<News::Ending> endings_;
-  std::vector<std::uint32_t> retired_;
-  std::unordered_set<std::uint64_t> hung_up_;  // workers, since the last tick
-  bool ticked_ = false;
-  int ticks_to_roll_call_ = 0;  // 0 while none is due
+  std::unique_ptr<RegisteredMemory> pool_region_;
+  SendBuffers send_buffers_;
+  ConnectionEvents connection_events_{has_deferred_work_};
+  std::shared_ptr<ConnectionManager> manager_;  // null if it could not start, and we stand back
+  InterfaceAddress address_;
 
-  // Completions that are out of the queue and not yet handled. One whose queue pair is gone has qp_num 0.
+  std::vector<Queues*> queues_;  // one for each rail that has been used
+  std::unordered_map<std::uint64_t, std::unique_ptr<Connection>> connections_;  // by id, as are the next two
+  std::unordered_set<std::uint64_t> scheduled_;
+  std::unordered_set<std::uint64_t> awaiting_room_;
+  std::vector<ConnectionEvent> deferred_events_;
+  std::vector<std::unique_ptr<Channel>> closing_;
+  std::vector<Channel*> unfenced_;                 // have accessed remote memory since the last fence
+  std::unordered_set<std::uint64_t> released_by_;  // workers, since the last tick
+  int ticks_to_keepalive_ = 0;                     // 0 while none is due
+  bool loss_logged_ = false;
   std::array<ibv_wc, kBatch> batch_{};
-  std::vector<ibv_wc> backlog_;
 };
 
 }  // namespace skua::rc

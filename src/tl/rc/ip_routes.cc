@@ -73,22 +73,22 @@ bool covers(const Route& route, const host::GidAddress& address) {
 
 }  // namespace
 
-bool IpRoutes::lead_to(const host::GidAddress& peer) const {
+bool IpRoutes::lead_to(unsigned interface, const host::GidAddress& peer) const {
   const bool ipv4 = host::is_ipv4(peer);
   return std::ranges::any_of(routes_, [&](const Route& route) {
-    return (route.interface == interface_ || route.interface <= kLoopback) && covers(route, peer) &&
+    return (route.interface == interface || route.interface <= kLoopback) && covers(route, peer) &&
            (!ipv4 || route.bits >= kMappedBits);
   });
 }
 
-bool IpRoutes::rule_out(const host::GidAddress& peer) {
+bool IpRoutes::rule_out(unsigned interface, const host::GidAddress& peer) {
   const std::lock_guard lock(mutex_);
-  if (interface_ == 0 || lead_to(peer)) return false;
+  if (interface == 0 || lead_to(interface, peer)) return false;
   if (const auto now = std::chrono::steady_clock::now(); now >= fresh_until_) {
     routes_ = read_routes();
     fresh_until_ = now + std::chrono::seconds(1);
   }
-  return std::ranges::count(routes_, interface_, &Route::interface) != 0 && !lead_to(peer);
+  return std::ranges::count(routes_, interface, &Route::interface) != 0 && !lead_to(interface, peer);
 }
 
 }  // namespace skua::rc

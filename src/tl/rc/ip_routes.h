@@ -8,7 +8,7 @@
 
 namespace skua::rc {
 
-// Where the kernel's routing tables lead from one network interface. The rails of a cluster are often
+// Where the kernel's routing tables lead from each network interface. The rails of a cluster are often
 // subnets with no router between them, and UCP pairs any two NICs that are said to reach each other.
 class IpRoutes {
  public:
@@ -18,15 +18,12 @@ class IpRoutes {
     unsigned interface = 0;  // 0 for a route with several next hops
   };
 
-  explicit IpRoutes(unsigned interface) : interface_(interface) {}
-
   // False where the tables cannot be read, or know nothing of the interface. Any thread may call.
-  bool rule_out(const host::GidAddress& peer);
+  bool rule_out(unsigned interface, const host::GidAddress& peer);
 
  private:
-  bool lead_to(const host::GidAddress& peer) const;
+  bool lead_to(unsigned interface, const host::GidAddress& peer) const;
 
-  const unsigned interface_;
   std::mutex mutex_;
   std::vector<Route> routes_;
   std::chrono::steady_clock::time_point fresh_until_;

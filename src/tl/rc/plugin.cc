@@ -8,12 +8,15 @@
 namespace skua::rc {
 namespace {
 
+using verbs::Options;
+
 constexpr const char* kName = "skua_rc";
 
 class Domain final : public wire::Domain {
  public:
-  Domain(const Settings& settings, wire::Role role, const Options& options, std::unique_ptr<Device> device)
-      : wire::Domain(settings, role, std::move(device), {.entries = options.cache_entries}) {}
+  Domain(const Settings& settings, wire::Role role, const Options& options, std::shared_ptr<Device> device)
+      : wire::Domain(settings, role, std::make_unique<Nic>(std::move(device)),
+                     {.entries = options.cache_entries}) {}
 
   void describe(ucx::abi::DomainAttributes& attributes) const override {
     wire::Domain::describe(attributes);
@@ -22,7 +25,7 @@ class Domain final : public wire::Domain {
 
   std::vector<ucx::TransportDevice> offered_devices() const override {
     std::vector<ucx::TransportDevice> devices;
-    for (std::string& name : Port::usable_names(device())) {
+    for (std::string& name : verbs::Port::usable_names(device())) {
       devices.push_back({std::move(name), UCT_DEVICE_TYPE_NET, device().system_device()});
     }
     return devices;
@@ -36,7 +39,7 @@ class Domain final : public wire::Domain {
   }
 
  private:
-  Device& device() const { return *static_cast<Device*>(nic()); }
+  Device& device() const { return static_cast<Nic*>(nic())->device(); }
 
   std::atomic<bool> used_without_ucp_ = false;
 };
@@ -44,8 +47,13 @@ class Domain final : public wire::Domain {
 // By number: a device's name may be longer than the 15 letters that a domain's can have.
 std::string domain_name(std::size_t index) { return fmt::format("{}{}", kName, index); }
 
+std::vector<std::string> device_names() {
+  const auto names = Device::names();
+  return names ? *names : std::vector<std::string>{};
+}
+
 std::vector<std::string> domain_names() {
-  std::vector<std::string> names(Device::names().size());
+  std::vector<std::string> names(device_names().size());
   // Or UCX would warn of unused variables on the nodes of a job that have no NIC.
   if (names.empty()) Options::table().read();
   if (!names.empty()) wire::take_gpus_from_stock_verbs(kName);
@@ -55,8 +63,8 @@ std::vector<std::string> domain_names() {
 
 Result<std::unique_ptr<ucx::Domain>> open_domain(const std::string& name, const Settings& settings,
                                                  const void* texts) {
-  const Options options = Options::table().parse(texts);
-  const std::vector<std::string> devices = Device::names();
+  const Options options = Options::table().parse(texts).with_site_settings();
+  const std::vector<std::string> devices = device_names();
   for (std::size_t i = 0; i < devices.size(); ++i) {
     if (name != domain_name(i)) continue;
     auto device = Device::open(devices[i], options);

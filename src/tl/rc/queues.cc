@@ -1,171 +1,83 @@
 #include "tl/rc/queues.h"
 
 #include <algorithm>
-#include <cmath>
 
-#include "base/random.h"
+#include "base/log.h"
 
 namespace skua::rc {
 namespace {
 
-constexpr int kCompletions = 8191;  // beside those of receives; devices round up to a power of two, less one
-constexpr unsigned kRefillBatch = 32;
-constexpr std::size_t kBuffersInChunk = 32;
-constexpr std::size_t kMaxChunks = 64;
-constexpr std::size_t kQueuePairBytes = std::size_t{64} << 10;
-constexpr std::uint32_t kInlineSizes[] = {kMaxShort, 96, 48, 0};  // no call tells a device's limit
+constexpr int kSendCompletions = 8191;  // devices round up to a power of two, less one
+constexpr std::size_t kCompletionBytes = 64;
+constexpr std::size_t kReceiveRequestBytes = 32;
+constexpr int kRefillBatch = 32;
+constexpr int kUsualGrowth = 32;
+constexpr int kSharedForEachPeer = 16;
 
-constexpr std::uint8_t kRetries = 6;         // Soft-RoCE takes 7 for "without end"
-constexpr std::uint8_t kEndlessRetries = 7;  // while the peer has no receive buffer: slow is not dead
-constexpr std::uint8_t kNoBufferPause = 13;  // 0.96 ms
-constexpr double kTimeoutUnit = 4.096e-6;
+// Without a shared queue, a peer gets this share of the buffers that are left.
+constexpr int kLeastOwn = 2;
+constexpr int kMostOwn = 32;
+constexpr int kShares = 512;
 
-std::uint8_t timeout_exponent(double seconds) {
-  return static_cast<std::uint8_t>(std::log2(seconds / (kRetries + 1) / kTimeoutUnit));
-}
-
-Result<> modify(ibv_qp* qp, ibv_qp_attr& attributes, ibv_qp_state state, int fields) {
-  attributes.qp_state = state;
-  return checked(ibv_modify_qp(qp, &attributes, IBV_QP_STATE | fields), "ibv_modify_qp");
+int most_buffers(const verbs::Options& options, const ibv_device_attr& limits) {
+  const int wanted = static_cast<int>(options.max_receive_buffers != verbs::Options::kAuto
+                                          ? options.max_receive_buffers
+                                          : options.receive_buffers * kUsualGrowth);
+  return std::min({wanted, limits.max_srq != 0 ? limits.max_srq_wr : wanted, limits.max_cqe / 2});
 }
 
 }  // namespace
 
-Result<std::unique_ptr<Queues>> Queues::open(const Port& port) {
-  auto queues = std::make_unique<Queues>(port);
-  SKUA_TRY(queues->start());
-  return queues;
-}
+Queues::Queues(const Rail& rail, const verbs::Options& options, ConnectionEvents& events)
+    : rail_(rail),
+      events_(events),
+      most_buffers_(most_buffers(options, rail.device().limits())),
+      first_buffers_(std::min<int>(options.receive_buffers, most_buffers_)),
+      budget_(most_buffers_) {}
 
-Queues::Queues(const Port& port) : port_(port) {
-  short_message.piece.addr = reinterpret_cast<std::uintptr_t>(&short_message.header);
-  short_message.request.opcode = IBV_WR_SEND_WITH_IMM;
-  short_message.request.send_flags = IBV_SEND_INLINE;
-  short_message.request.sg_list = &short_message.piece;
-  short_message.request.num_sge = 1;
-}
-
-Result<> Queues::pin(PinnedMemory& memory, std::size_t size, unsigned access) const {
-  auto made = PinnedMemory::make(port_.device().pd(), size, access);
-  SKUA_TRY(made);
-  memory = std::move(*made);
-  return {};
-}
-
-Result<> Queues::start() {
-  const Device& device = port_.device();
-  const int count = std::min({static_cast<int>(port_.options().receive_buffers), device.limits().max_srq_wr,
-                              device.limits().max_cqe / 2});
-  SKUA_TRY(pin(receive_memory_, count * kSegment, IBV_ACCESS_LOCAL_WRITE));
-  SKUA_TRY(pin(source_, 1, IBV_ACCESS_REMOTE_READ));
-  SKUA_TRY(pin(sink_, 1, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
-
-  const int entries = std::min(std::max(kCompletions, 2 * count), device.limits().max_cqe);
-  SKUA_TRY(completions_.open(device.context(), entries));
-  room = entries - count;
+Result<> Queues::open() {
+  Device& device = rail_.device();
+  SKUA_TRY(source_.open(device, 1, IBV_ACCESS_REMOTE_READ));
+  SKUA_TRY(sink_.open(device, 1, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE));
+  const int entries = std::min(kSendCompletions + most_buffers_, device.limits().max_cqe);
+  EventListener* listener = this;
+  SKUA_TRY(pinning(entries * kCompletionBytes, completions_.open(device.context(), entries, listener)));
+  room = entries - most_buffers_;
   scarce = room / 2;
+  if (device.limits().max_srq == 0) return {};
 
-  ibv_srq_init_attr wanted{nullptr, {static_cast<std::uint32_t>(count), 1, 0}};
-  SKUA_TRY(adopt(receives_, ibv_create_srq(device.pd(), &wanted), "ibv_create_srq", kQueuePairBytes));
-  receive_buffers_.resize(count);
-  std::uintptr_t address = receive_memory_.address();
-  for (ReceiveBuffer& buffer : receive_buffers_) {
-    buffer.room = {std::exchange(address, address + kSegment), kSegment, receive_memory_.local_key()};
-    buffer.request = {reinterpret_cast<std::uintptr_t>(&buffer), nullptr, &buffer.room, 1};
-    recycle(buffer);
-  }
-  refill_batch_ = std::min<unsigned>(kRefillBatch, count / 4);
-  return refill();
+  ibv_srq_init_attr wanted{listener, {static_cast<std::uint32_t>(most_buffers_), 1, 0}};
+  SKUA_TRY(pinning(most_buffers_ * kReceiveRequestBytes,
+                   adopt(shared_queue_, ibv_create_srq(device.pd(), &wanted), "ibv_create_srq")));
+  shared_buffers_.serve(shared_queue(), std::min(kRefillBatch, first_buffers_ / 4));
+  return shared_buffers_.grow(device, first_buffers_);
 }
 
-Result<> Queues::refill() {
-  ibv_recv_wr* refused = nullptr;
-  const int outcome = ibv_post_srq_recv(receives_.get(), spent_, &refused);
-  spent_ = outcome == 0 ? nullptr : refused;
-  if (outcome == 0) spent_count_ = 0;
-  return checked(outcome, "ibv_post_srq_recv");
+Result<int> Queues::take_from_budget() {
+  // A small budget is shared among fewer.
+  const int shares = std::clamp(most_buffers_ / kMostOwn, 1, kShares);
+  const int count = std::clamp(budget_ / shares, kLeastOwn, kMostOwn);
+  if (budget_.fetch_sub(count) >= count) return count;
+  budget_ += count;
+  return fail(UCS_ERR_EXCEEDS_LIMIT,
+              "{} has no shared receive queue, and the peers have taken all {} receive buffers; raise "
+              "UCX_SKUA_RC_MAX_RECEIVE_BUFFERS",
+              rail_.device().name(), most_buffers_);
 }
 
-Result<SendBuffer*> Queues::grow() {
-  if (send_memory_.size() == kMaxChunks) return nullptr;
-  PinnedMemory chunk;
-  if (const Result<> pinned = pin(chunk, kBuffersInChunk * kSegment, IBV_ACCESS_LOCAL_WRITE); !pinned) {
-    return send_memory_.empty() ? Result<SendBuffer*>(pinned.error()) : nullptr;
-  }
-  const PinnedMemory& memory = send_memory_.emplace_back(std::move(chunk));
-  for (std::size_t i = 0; i < kBuffersInChunk; ++i) {
-    give_back(
-        send_buffers_.emplace_back(SendBuffer{nullptr, memory.data() + i * kSegment, memory.local_key()}));
-  }
-  return take_buffer();
+void Queues::follow_peers() {
+  const int size = shared_buffers_.size();
+  if (shared_queue_ == nullptr || size >= static_cast<int>(queue_pairs.size()) * kSharedForEachPeer) return;
+  if (size == most_buffers_) return;
+  const Result<> grown = shared_buffers_.grow(rail_.device(), std::min(first_buffers_, most_buffers_ - size));
+  if (grown || !log::first_time("more receive buffers")) return;
+  log::warn("{} stays at {} receive buffers, so many senders at once are slower: {}", rail_.port().name(),
+            size, grown.error().message);
 }
 
-Result<QueuePair> Queues::make_pair() const {
-  const Device& device = port_.device();
-  QueuePair pair;
-  ibv_qp* made = nullptr;
-  // Not every provider sets errno when it refuses a size.
-  for (const std::uint32_t max_inline : kInlineSizes) {
-    // Never with sq_sig_all: mlx5 would then copy short reads into GPU memory with the processor.
-    ibv_qp_init_attr wanted{};
-    wanted.qp_type = IBV_QPT_RC;
-    wanted.send_cq = wanted.recv_cq = completions_.get();
-    wanted.srq = receives_.get();
-    wanted.cap = {kSendDepth, 0, kMaxPieces, 0, max_inline};
-    pair.max_inline = max_inline;
-    made = ibv_create_qp(device.pd(), &wanted);
-    if (made != nullptr) break;
-  }
-  SKUA_TRY(adopt(pair.qp, made, "ibv_create_qp", kQueuePairBytes));
-
-  ibv_qp_attr attributes{};
-  attributes.port_num = port_.number();
-  attributes.pkey_index = port_.partition_index();
-  attributes.qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
-                               (device.has_atomics() ? IBV_ACCESS_REMOTE_ATOMIC : 0);
-  SKUA_TRY(modify(made, attributes, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-
-  const int read_depth = std::min({static_cast<int>(port_.options().read_depth),
-                                   device.limits().max_qp_rd_atom, device.limits().max_qp_init_rd_atom});
-  pair.terms = {.qp = made->qp_num,
-                .first_packet = static_cast<std::uint32_t>(random_bits() & 0xffffff),
-                .mtu = static_cast<std::uint8_t>(port_.mtu()),
-                .read_depth = static_cast<std::uint8_t>(read_depth),
-                .credits = static_cast<std::uint16_t>(receive_buffers_.size() / 4),
-                .relaxed_ordering = device.relaxed_ordering(),
-                .source_address = source_.address(),
-                .source_key = source_.remote_key(),
-                .sink_address = sink_.address(),
-                .sink_key = sink_.remote_key()};
-  return pair;
-}
-
-Result<> Queues::connect(ibv_qp* qp, Terms& own, const Terms& peer, const ibv_ah_attr& path) const {
-  own.mtu = std::min(own.mtu, peer.mtu);
-  own.read_depth = std::min(own.read_depth, peer.read_depth);
-
-  ibv_qp_attr attributes{};
-  attributes.ah_attr = path;
-  attributes.path_mtu = static_cast<ibv_mtu>(own.mtu);
-  attributes.dest_qp_num = peer.qp;
-  attributes.rq_psn = peer.first_packet;
-  attributes.max_dest_rd_atomic = own.read_depth;
-  attributes.min_rnr_timer = kNoBufferPause;
-  SKUA_TRY(modify(qp, attributes, IBV_QPS_RTR,
-                  IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-                      IBV_QP_MIN_RNR_TIMER));
-
-  attributes.sq_psn = own.first_packet;
-  attributes.timeout = timeout_exponent(port_.options().timeout);
-  attributes.retry_cnt = kRetries;
-  attributes.rnr_retry = kEndlessRetries;
-  // The peer need not know if we read less deeply than it allows.
-  for (attributes.max_rd_atomic = own.read_depth;; attributes.max_rd_atomic /= 2) {
-    Result<> ready = modify(
-        qp, attributes, IBV_QPS_RTS,
-        IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC);
-    if (ready || ready.error().system_error != EINVAL || attributes.max_rd_atomic == 1) return ready;
-  }
+void Queues::on_event(const ibv_async_event& event) {
+  events_.post(
+      {.kind = ConnectionEvent::Kind::queues_lost, .error = rail_.device().describe(event), .queues = this});
 }
 
 }  // namespace skua::rc

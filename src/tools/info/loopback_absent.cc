@@ -3,7 +3,7 @@
 // For a build without rdma-core.
 namespace skua::info {
 
-Result<std::unique_ptr<Loopback>> Loopback::open(const std::string& /*nic*/) {
+Result<std::unique_ptr<Loopback>> open_loopback(const std::string& /*nic*/) {
   return fail(UCS_ERR_UNSUPPORTED, "{}", ask_verbs().error);
 }
 

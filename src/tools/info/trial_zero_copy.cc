@@ -30,7 +30,7 @@ class ZeroCopyTrial {
       SKUA_TRY(buffer->copy(Direction::to_device, bytes));
       SKUA_TRY(buffer->copy(Direction::to_host, bytes));
     }
-    const auto nic = Loopback::open(port_.nic.name);
+    const auto nic = open_loopback(port_.nic.name);
     SKUA_TRY(nic);
 
     const auto spilled_before = spilled_bytes();
@@ -65,13 +65,14 @@ class ZeroCopyTrial {
       dmabuf = std::move(*exported);
     }
     step(Outcome::refused, "registering GPU memory");
-    return nic.register_gpu(buffer.address(), kBufferBytes, dmabuf.get());
+    return nic.register_gpu(buffer.address(), kBufferBytes, dmabuf ? dmabuf->fd : -1,
+                            dmabuf ? dmabuf->offset : 0);
   }
 
   // The GPU's own copies are the witness: a NIC that reads back what it wrote proves nothing.
   Result<> move_both_ways(const GpuBuffer& buffer, Loopback& nic) {
     step(Outcome::registered, "connecting the NIC to itself");
-    const auto piece = nic.connect(port_.port, kPieceBytes);
+    const auto piece = nic.connect(port_.port.number, kPieceBytes);
     SKUA_TRY(piece);
     std::vector<std::byte> found(kBufferBytes);
 
@@ -79,9 +80,9 @@ class ZeroCopyTrial {
     step(Outcome::fault, "writing GPU memory through the NIC");
     for (std::size_t at = 0; at < kBufferBytes; at += kPieceBytes) {
       std::copy_n(&wanted[at], kPieceBytes, piece->data());
-      SKUA_TRY(nic.transfer(Direction::to_device, at));
+      SKUA_TRY(nic.write(at));
     }
-    SKUA_TRY(nic.transfer(Direction::to_host, 0));  // flushes the writes
+    SKUA_TRY(nic.read(0));  // flushes the writes
     step(Outcome::registered, "copying from and to the GPU");
     SKUA_TRY(buffer.copy(Direction::to_host, found));
     if (const auto same = compare(found, wanted, "an RDMA write"); !same) {
@@ -93,7 +94,7 @@ class ZeroCopyTrial {
     SKUA_TRY(buffer.copy(Direction::to_device, wanted));
     step(Outcome::fault, "reading GPU memory through the NIC");
     for (std::size_t at = 0; at < kBufferBytes; at += kPieceBytes) {
-      SKUA_TRY(nic.transfer(Direction::to_host, at));
+      SKUA_TRY(nic.read(at));
       std::ranges::copy(*piece, &found[at]);
     }
     return compare(found, wanted, "an RDMA read");

@@ -44,12 +44,16 @@ model_test_SOURCES = \
 check_PROGRAMS += rc_test
 rc_test_CPPFLAGS = $(TEST_CPPFLAGS)
 rc_test_LDFLAGS = $(TEST_LINK_FLAGS)
-rc_test_LDADD = libbenchmemory.la -luct -lucs -lgtest_main $(GTEST_LIBS)
+rc_test_LDADD = libbenchmemory.la -lucp -luct -lucs -lgtest_main $(GTEST_LIBS)
 rc_test_SOURCES = \
 	test/gtest/tl/rc/bed.h \
 	test/gtest/tl/rc/faults_test.cc \
+	test/gtest/tl/rc/nics_test.cc \
 	test/gtest/tl/rc/operations_test.cc \
+	test/gtest/tl/rc/rails_test.cc \
 	test/gtest/tl/rc/routes_test.cc \
+	test/gtest/tl/rc/sites_test.cc \
+	test/gtest/tl/wire/rank.cc \
 	test/gtest/tl/wire/uct_side.cc
 
 check_PROGRAMS += confine

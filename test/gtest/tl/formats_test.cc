@@ -48,64 +48,91 @@ TEST(Formats, RemoteKey) {
   }
 }
 
-rc::PortAddress port_at(rc::Network network, const char* gid, std::uint16_t partition = 0xffff) {
-  return {network, 0x0102, host::parse_gid(gid).value_or(host::GidAddress{}), partition};
+rc::DeviceAddress port_at(verbs::Network network, std::initializer_list<const char*> gids,
+                          std::uint16_t partition = 0xffff) {
+  rc::DeviceAddress address{{network,
+                             network == verbs::Network::infiniband ? std::uint16_t{0x0102} : std::uint16_t{0},
+                             {},
+                             partition}};
+  for (const char* gid : gids) address.gids.push_back(host::parse_gid(gid).value_or(host::GidAddress{}));
+  return address;
 }
 
 TEST(Formats, RcAddressesAndHandshake) {
-  const rc::PortAddress port = port_at(rc::Network::roce_v2, "::ffff:192.0.2.1", 0x8003);
-  const std::string port_hex = "500103020100000000000000000000ffffc00002010380";
+  using enum verbs::Network;
+  const auto port = port_at(roce_v2, {"::ffff:192.0.2.1", "fe80::7"}, 0x8003);
+  const std::string port_hex = "500203038004c0000201080000000000000007" + std::string(24, '0');
   EXPECT_EQ(hex(port.encode()), port_hex);
-  expect_only_whole(port.encode(), 1, rc::PortAddress::decode);
+  expect_only_whole(port.encode(), 1, rc::DeviceAddress::decode);
+  const auto crowded = port_at(roce_v2, {"2001:db8::1", "2001:db8::2", "fe80::7"});
+  EXPECT_EQ(*rc::DeviceAddress::decode(crowded.encode()), port_at(roce_v2, {"2001:db8::1", "fe80::7"}));
+  EXPECT_EQ(*rc::DeviceAddress::decode(port_at(infiniband, {"fec0::1"}).encode()),
+            port_at(infiniband, {"fec0::1"}));
 
-  const rc::InterfaceAddress interface { 0x112233, 0x0102030405060708, 0x1112131415161718 };
-  const std::string interface_hex = "49013322110008070605040302011817161514131211";
-  EXPECT_EQ(hex(interface.encode()), interface_hex);
-  expect_only_whole(interface.encode(), 1, rc::InterfaceAddress::decode);
+  const rc::InterfaceAddress interface {
+    0x112233, { 0x210203040506, 7 }
+  };
+  EXPECT_EQ(hex(interface.encode()), "33221106050403022107");
+  EXPECT_EQ(*rc::InterfaceAddress::decode(interface.encode()), interface);
 
-  const rc::Handshake call{.recipient = 0xa1,
-                           .connection = 0xb2,
-                           .port = port,
-                           .interface = interface,
-                           .terms = {0x10, 0x20, 5, 4, 128, true, 0xc3, 0xc4, 0xd5, 0xd6}};
-  EXPECT_EQ(hex(call.encode()),
-            "48010100a100000000000000b200000000000000" + port_hex + interface_hex +
-                "10000000200000000504800001c300000000000000c4000000d500000000000000d6000000");
-  EXPECT_EQ(*rc::Handshake::decode(call.encode()), call);
-  expect_only_whole(call.encode(), 1, rc::Handshake::decode);
-  // Kind, status, network, queue pairs, first packet, MTU, read depth, credits and a truth value.
-  for (const auto& [at, value] : {std::pair{2, 0},
-                                  {2, 3},
-                                  {2, 5},
-                                  {3, 3},
-                                  {22, 4},
-                                  {48, 1},
-                                  {65, 1},
-                                  {72, 1},
-                                  {73, 0},
-                                  {73, 6},
-                                  {74, 0},
-                                  {75, 1},
-                                  {77, 2}}) {
-    auto damaged = call.encode();
+  const rc::Handshake request{.kind = rc::Handshake::Kind::connect_request,
+                              .resumes = true,
+                              .flow = 2,
+                              .recipient = {0xa1, 1},
+                              .sender = {0xa2, 2},
+                              .session = 0xb1,
+                              .attempt = 0xb2,
+                              .serial = 0xb3,
+                              .way_back = {{0xe1}, {0xe2}, 0xe3},
+                              .datagram_qp = 9,
+                              .params = {0x10, 0x20, 5, 4, 128, true, {0xc3, 0xc4}, {0xd5, 0xd6}},
+                              .rails = {{port, 8}}};
+  EXPECT_EQ(hex(request.encode()),
+            "48020300010102a1000000000001a2000000000002b100000000000000b200000000000000b300000000000000"
+            "e1000000000000000000000000000000e2000000000000000000000000000000e30009000000"
+            "10000000200000000504800001c300000000000000c4000000d500000000000000d600000001" +
+                port_hex + "08000000" + std::string(210, '0'));
+  EXPECT_EQ(*rc::Handshake::decode(request.encode()), request);
+  expect_only_whole(request.encode(), 1, rc::Handshake::decode);
+  // Kind, status, a truth value, queue pairs, first packet, MTU, credits, rails, network and padding.
+  const std::pair<int, int> damages[] = {{2, 0},  {2, 1},   {2, 9},   {3, 3},   {4, 2},
+                                         {79, 1}, {83, 1},  {90, 1},  {91, 0},  {91, 6},
+                                         {93, 1}, {120, 0}, {120, 5}, {123, 4}, {260, 1}};
+  for (const auto& [at, value] : damages) {
+    auto damaged = request.encode();
     damaged[at] = static_cast<std::byte>(value);
     EXPECT_FALSE(rc::Handshake::decode(damaged)) << at << " " << value;
   }
-  const std::uint32_t immediate = rc::label::to_wire(rc::label::kGrant);
-  EXPECT_EQ(hex(std::as_bytes(std::span(&immediate, 1))), "81000000");
+  const std::uint32_t immediate = rc::Label::to_wire(rc::Label{rc::Label::Kind::engine, true, 3}.bits());
+  EXPECT_EQ(hex(std::as_bytes(std::span(&immediate, 1))), "80070000");
+}
+
+TEST(Formats, RcTakesAnInfinibandAddressFromUcxsConnectionManager) {
+  const auto own = port_at(verbs::Network::infiniband, {"fe80::1"});
+  // The flags, the LID, the GUID and the MTU.
+  const std::uint8_t packed[] = {0x43, 0x34, 0x12, 0, 0, 0, 0, 0, 0, 0, 9, 5};
+  const auto* bytes = reinterpret_cast<const std::byte*>(packed);
+  ASSERT_TRUE(rc::DeviceAddress::is_from_rdmacm(bytes));
+  EXPECT_EQ(rc::DeviceAddress::from_rdmacm(bytes, own).describe(), "LID 4660, GID fe80::9");
+  EXPECT_FALSE(rc::DeviceAddress::is_from_rdmacm(own.encode().data()));
 }
 
 TEST(Formats, RcPortsReachOnlyTheirOwnKindOfNetwork) {
-  using enum rc::Network;
-  const auto fabric = [](std::uint16_t partition) { return port_at(infiniband, "fe80::1", partition); };
-  EXPECT_TRUE(fabric(0xffff).reaches(port_at(infiniband, "fe80::2")));
-  EXPECT_TRUE(fabric(0x8003).reaches(fabric(0x0003)));
-  EXPECT_FALSE(fabric(0x0003).reaches(fabric(0x0003)));
-  EXPECT_FALSE(fabric(0x8003).reaches(fabric(0xffff)));
-  EXPECT_FALSE(fabric(0xffff).reaches(port_at(infiniband, "fec0::2")));
-  EXPECT_FALSE(fabric(0xffff).reaches(port_at(roce_v1, "fe80::2")));
-  EXPECT_TRUE(port_at(roce_v2, "::ffff:192.0.2.1").reaches(port_at(roce_v2, "::ffff:198.51.100.1")));
-  EXPECT_FALSE(port_at(roce_v2, "::ffff:192.0.2.1").reaches(port_at(roce_v2, "2001:db8::1")));
+  using enum verbs::Network;
+  const auto fabric = [](std::uint16_t partition) { return port_at(infiniband, {"fe80::1"}, partition); };
+  EXPECT_TRUE(fabric(0xffff).paths_to(port_at(infiniband, {"fe80::2"})));
+  EXPECT_TRUE(fabric(0x8003).paths_to(fabric(0x0003)));
+  EXPECT_FALSE(fabric(0x0003).paths_to(fabric(0x0003)));
+  EXPECT_FALSE(fabric(0x8003).paths_to(fabric(0xffff)));
+  EXPECT_FALSE(fabric(0xffff).paths_to(port_at(infiniband, {"fec0::2"})));
+  EXPECT_FALSE(fabric(0xffff).paths_to(port_at(roce_v1, {"fe80::2"})));
+  const auto roce = port_at(roce_v2, {"::ffff:192.0.2.1", "::ffff:192.0.2.9", "fe80::1"});
+  EXPECT_FALSE(roce.paths_to(port_at(roce_v2, {"2001:db8::1"})));
+  const auto paths =
+      roce.paths_to(port_at(roce_v2, {"::ffff:198.51.100.1", "::ffff:198.51.100.9", "fe80::2"}));
+  ASSERT_EQ(paths->size(), 5);
+  EXPECT_EQ(host::to_string(paths->at(1).destination), "::ffff:198.51.100.9");
+  EXPECT_EQ(host::to_string(paths->back().destination), "fe80::2");
 }
 
 TEST(Formats, EngineMessages) {

@@ -5,7 +5,14 @@ source "$(dirname "$0")/../lib.sh"
 # shellcheck source=test/suites/rc.bash
 source "$top/test/suites/rc.bash"
 
-limit=400 check_gtest "operations, routes and faults" with_build --sim cuda,rocm "$build/rc_test"
+limit=400 check_gtest "operations, routes and faults" rc_tests 'Operations.*:Routes.*:Faults.*'
+limit=400 check_gtest "the limits of real NICs" rc_tests 'Nics.*'
+limit=400 check_gtest "sites as they are" rc_tests 'Sites.*'
+limit=400 check_gtest "a lost rail" rc_tests 'Rails.*'
+for nic in "${nic_profiles[@]}"; do
+    SKUA_SIM_NIC=$nic UCX_SKUA_RC_RELAXED_ORDERING=on check_gtest "on the profile $nic" \
+        rc_tests 'Operations.ZeroCopy*:Operations.Direct*:Operations.AnEndpoint*:Faults.AccessBeyond*'
+done
 UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
     wire_tests 'Transport.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "no stale key without hooks" reused_addresses

@@ -10,6 +10,25 @@
 // For the Soft-RoCE machine, where a pair's `a` is on rxe0 and its `b` across the cable on rxe1.
 namespace skua::test {
 
+// rxe2 and rxe3, with only their link-local addresses.
+inline constexpr const char* kSecondCable =
+    "ip link add veth2 mtu 9000 type veth peer name veth3 mtu 9000 && "
+    "for i in 2 3; do ip link set veth$i up && rdma link add rxe$i type rxe netdev veth$i; done";
+inline constexpr const char* kNoSecondCable =
+    "rdma link delete rxe2; rdma link delete rxe3; ip link delete veth2";
+
+inline std::string nic_profile() {
+  const char* name = std::getenv("SKUA_SIM_NIC");
+  return name != nullptr ? name : "";
+}
+
+inline long packets_from(const std::string& device) {
+  std::this_thread::sleep_for(30ms);  // the kernel caches counters for 10
+  long count = -1;
+  std::ifstream("/sys/class/infiniband/" + device + "/ports/1/hw_counters/sent_pkts") >> count;
+  return count;
+}
+
 struct Ends : UctPair {
   // Puts a fresh pattern, and gets another. Wrong bytes fail the test.
   ucs_status_t round_trip(Memory here = Memory::host, Memory there = Memory::host,
@@ -49,19 +68,23 @@ class RcTest : public testing::Test {
     sim.settings() = usual_;
     while (!environment_.empty()) environment_.pop_back();
     for (const std::string& command : undo_) shell(command);
-    EXPECT_EQ(sim.live("ibv_*"), 0) << sim.describe_live();
+    EXPECT_EQ(sim.live("ibv_*"), uses_rdmacm ? sim.live("ibv_context") : 0) << sim.describe_live();
     LogCapture::claim("staging instead of zero-copy");
+    // On a busy machine, with the short timeouts of these tests, the first path can be too slow to answer.
+    LogCapture::claim("so skua_rc uses the one from");
   }
 
   void set(const char* name, const char* value) { environment_.emplace_back(name, value); }
 
   static void shell(const std::string& command) {
-    EXPECT_EQ(std::system(("PATH=$PATH:/usr/sbin LD_PRELOAD= " + command).c_str()), 0) << command;
+    EXPECT_EQ(std::system(("export PATH=$PATH:/usr/sbin LD_PRELOAD=; " + command).c_str()), 0) << command;
   }
   void shell(const std::string& command, const std::string& undo) {
     shell(command);
     undo_.push_back(undo);
   }
+
+  static inline bool uses_rdmacm = false;  // which never closes its devices
 
   LogCapture log;
   sim::Control& sim = *sim::control();

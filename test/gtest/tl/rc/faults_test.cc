@@ -59,26 +59,10 @@ TEST_F(Faults, EachVerbsCallFailsInTurnWithoutAHangOrALeak) {
     return received == 5;
   };
   const int most = std::getenv("SKUA_THOROUGH") != nullptr ? 300 : 3;
-  for (const char* call : {"get_device_list",
-                           "open_device",
-                           "query_device",
-                           "alloc_pd",
-                           "query_port",
-                           "query_gid_table",
-                           "query_gid_ex",
-                           "query_pkey",
-                           "create_comp_channel",
-                           "create_cq",
-                           "create_srq",
-                           "create_qp",
-                           "create_ah",
-                           "reg_dmabuf_mr",
-                           "post_recv",
-                           "post_srq_recv",
-                           "poll_cq",
-                           "req_notify_cq",
-                           "get_cq_event",
-                           "de*"}) {
+  for (const char* call :
+       {"get_device_list", "open_device", "query_device", "alloc_pd", "query_port", "query_gid_table",
+        "query_pkey", "create_comp_channel", "create_cq", "create_srq", "create_qp", "create_ah",
+        "reg_dmabuf_mr", "post_recv", "post_srq_recv", "poll_cq", "req_notify_cq", "get_cq_event", "de*"}) {
     fail_in_turn(std::string("ibv_") + call, most, work);
   }
   for (const char* call : {"ibv_reg_mr", "ibv_modify_qp", "ibv_post_send"}) {
@@ -88,6 +72,7 @@ TEST_F(Faults, EachVerbsCallFailsInTurnWithoutAHangOrALeak) {
 
 // After the three steps of each handshake queue pair and both first steps of the connection's.
 TEST_F(Faults, AReadDepthThatEitherDeviceRefusesIsLowered) {
+  set("UCX_SKUA_RC_READ_DEPTH", "4");
   for (const char* rule : {"ibv_modify_qp:9", "ibv_modify_qp:10", "ibv_modify_qp:11", "ibv_modify_qp:12"}) {
     SCOPED_TRACE(rule);
     sim.fail(rule);
@@ -126,12 +111,17 @@ TEST_F(Faults, HandshakesSurviveLossAndDuplication) {
   set("UCX_SKUA_RC_TIMEOUT", "4s");
   Ends ends;
   std::vector<uct_ep_h> endpoints;
+  std::list<UctSide> siblings;
   for (const std::string end : {"veth0", "veth1"}) {
     shell("tc qdisc add dev " + end + " root netem loss 20% duplicate 20%",
           "tc qdisc del dev " + end + " root");
   }
-  for (int i = 0; i < 24; ++i)
-    ASSERT_EQ(uct_ep_check(endpoints.emplace_back(ends.a.connect(*ends.b)), 0, nullptr), UCS_OK);
+  // Both ends of each connection begin at once.
+  for (int i = 0; i < 12; ++i) {
+    UctSide& side = siblings.emplace_back(0, &ends.a);
+    ASSERT_EQ(uct_ep_check(endpoints.emplace_back(side.connect(*ends.b)), 0, nullptr), UCS_OK);
+    ASSERT_EQ(uct_ep_check(ends.b->connect(side), 0, nullptr), UCS_OK);
+  }
   int received = 0;
   ends.b->on_message = [&](std::span<const std::byte>) { ++received; };
   for (uct_ep_h endpoint : endpoints) {
@@ -140,8 +130,8 @@ TEST_F(Faults, HandshakesSurviveLossAndDuplication) {
   }
   for (const std::string end : {"veth0", "veth1"})
     shell("tc qdisc replace dev " + end + " root netem loss 0% duplicate 0%");
-  EXPECT_TRUE(ends.until([&] { return received == 24; }));
-  EXPECT_EQ(sim.live("ibv_qp"), 2 + 2 * 24);
+  EXPECT_TRUE(ends.until([&] { return received == 12; }));
+  EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 2 + 3 * 12; })) << sim.describe_live();
 }
 
 TEST_F(Faults, TwoPercentLossCostsOnlyTime) {
@@ -171,7 +161,7 @@ TEST_F(Faults, AShortOutageIsRiddenOutAndALongOneNamesBothAddresses) {
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::cuda_pool), UCS_ERR_ENDPOINT_TIMEOUT);
   EXPECT_EQ(LogCapture::claim("GID ::ffff:192.0.2.1 (RoCE v2), to GID ::ffff:192.0.2.2 (RoCE v2)"), 1);
 
-  // The hang-up was lost too, so the other side finds out by itself, after the next call.
+  // The disconnect was lost too, so the other side learns of it from the next request.
   shell("tc qdisc replace dev veth0 root netem loss 0%");
   ends.reconnect();
   EXPECT_EQ(ends.round_trip(), UCS_OK);
@@ -190,24 +180,24 @@ TEST_F(Faults, AnIdleConnectionOutlastsALongOutage) {
 }
 
 // UCP sends no keepalive while it waits for the answer to its first message.
-TEST_F(Faults, APeerThatOwesUcpAnAnswerIsWatchedUnlessItHasHungUp) {
+TEST_F(Faults, APeerThatOwesUcpAnAnswerIsWatchedUnlessItHasLeft) {
   set("UCX_SKUA_RC_TIMEOUT", "0.6s");
-  for (const bool hangs_up : {false, true}) {
+  for (const bool leaves : {false, true}) {
     Ends ends;
-    if (hangs_up) uct_ep_check(ends.b->connect(ends.a), 0, nullptr);
+    if (leaves) uct_ep_check(ends.b->connect(ends.a), 0, nullptr);
     const auto nothing = [](void*, void*) { return std::size_t{0}; };
     ends.b_is_stalled = true;
     ASSERT_EQ(ends.insist([&] { return uct_ep_am_bcopy(ends.endpoint, 1, nothing, nullptr, 0); }), UCS_OK);
     ASSERT_EQ(ends.flush(), UCS_OK);
-    ASSERT_TRUE(ends.until([&] { return sim.live("ibv_qp") == (hangs_up ? 6 : 4); }));
+    ASSERT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 4; }));
     ends.b.reset();
-    EXPECT_EQ(ends.until([&] { return !ends.a.failures.empty(); }, hangs_up ? 1500ms : 30s), !hangs_up);
-    EXPECT_EQ(LogCapture::claim("the peer has gone"), hangs_up ? 0 : 1);
+    EXPECT_EQ(ends.until([&] { return !ends.a.failures.empty(); }, leaves ? 1500ms : 30s), !leaves);
+    EXPECT_EQ(LogCapture::claim("the peer has gone"), leaves ? 0 : 1);
   }
 }
 
 TEST_F(Faults, ALinkThatWentDownCarriesNewEndpointsWhenItIsBack) {
-  set("UCX_SKUA_RC_TIMEOUT", "2s");
+  set("UCX_SKUA_RC_TIMEOUT", "1s");
   for (const std::string end : {"veth0", "veth1"}) {
     SCOPED_TRACE(end);
     Ends ends;
@@ -227,6 +217,7 @@ TEST_F(Faults, ALinkThatWentDownCarriesNewEndpointsWhenItIsBack) {
 }
 
 TEST_F(Faults, APeerThatVanishesIsNoticedWhileWeOnlyWait) {
+  set("UCX_SKUA_RESPONDER_THREAD", "n");
   set("UCX_SKUA_RC_TIMEOUT", "1s");
   for (const bool for_credits : {true, false}) {
     Ends ends;
@@ -249,20 +240,21 @@ TEST_F(Faults, APeerThatVanishesIsNoticedWhileWeOnlyWait) {
   }
 }
 
-TEST_F(Faults, ACallForAnotherInterfaceIsIgnored) {
+TEST_F(Faults, AHandshakeForAnotherInterfaceIsIgnored) {
   set("UCX_SKUA_RC_TIMEOUT", "0.3s");
   Ends ends;
   ends.b->address.at(6) ^= std::byte{1};
   ends.reconnect();
   EXPECT_EQ(ends.signal(), UCS_ERR_ENDPOINT_TIMEOUT);
   EXPECT_EQ(LogCapture::claim("the peer has not answered"), 1);
-  EXPECT_EQ(sim.live("ibv_srq"), 1);
+  EXPECT_EQ(sim.live("ibv_qp"), 2);
 }
 
-TEST_F(Faults, AccessBeyondAKeyEndsOnlyThatConnection) {
+TEST_F(Faults, AccessBeyondAKeyEndsOnlyThatEndpoint) {
   Ends ends;
   uct_ep_h bystander = ends.a.connect(*ends.b);
-  ends.b->connect(ends.a);
+  ASSERT_EQ(uct_ep_check(bystander, 0, nullptr), UCS_OK);
+  ASSERT_EQ(uct_ep_check(ends.b->connect(ends.a), 0, nullptr), UCS_OK);
   for (const Memory memory : {Memory::host, Memory::cuda}) {
     Guarded& local = ends.buffer(Memory::host, 1000);
     Guarded& remote = ends.buffer(memory, 1000);
@@ -282,6 +274,23 @@ TEST_F(Faults, AccessBeyondAKeyEndsOnlyThatConnection) {
   EXPECT_TRUE(ends.b->failures.empty());
 }
 
+TEST_F(Faults, APutWithoutACompletionFailsTheNextFlushOfEndpointAndInterface) {
+  Ends ends;
+  Guarded& remote = ends.buffer(Memory::host, 1000);
+  const uct_iov_t from = ends.a.add(ends.buffer(Memory::cuda, 1000)).iov;
+  const uct_rkey_t key = ends.b->add(remote).key;
+  ASSERT_EQ(ends.insist([&] {
+    return uct_ep_put_zcopy(ends.endpoint, &from, 1, remote.address() + 1, key, nullptr);
+  }),
+            UCS_INPROGRESS);
+  ucs_status_t status = UCS_INPROGRESS;
+  ends.until([&] { return (status = uct_iface_flush(ends.a.interface, 0, nullptr)) != UCS_INPROGRESS; });
+  EXPECT_EQ(status, UCS_ERR_CONNECTION_RESET);
+  EXPECT_EQ(ends.flush(), UCS_ERR_CONNECTION_RESET);
+  EXPECT_EQ(uct_iface_flush(ends.a.interface, 0, nullptr), UCS_OK);
+  EXPECT_EQ(LogCapture::claim("the key is stale"), 1);
+}
+
 TEST_F(Faults, AFatalEventEndsTheDevicesEndpointsAndAHarmlessOneDoesNot) {
   Ends ends;
   ASSERT_EQ(ends.round_trip(), UCS_OK);
@@ -299,7 +308,7 @@ TEST_F(Faults, AFatalEventEndsTheDevicesEndpointsAndAHarmlessOneDoesNot) {
 TEST_F(Faults, WithoutFreeDescriptorsOldEndpointsGoOnAndAFirstOneSaysWhy) {
   Ends connected;
   Ends fresh;
-  ASSERT_EQ(connected.round_trip(Memory::cuda_pool, Memory::cuda), UCS_OK);
+  ASSERT_EQ(connected.round_trip(Memory::cuda_pool, Memory::cuda_pool), UCS_OK);
   rlimit usual{};
   getrlimit(RLIMIT_NOFILE, &usual);
   const rlimit none{0, usual.rlim_max};

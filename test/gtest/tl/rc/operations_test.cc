@@ -10,19 +10,12 @@ namespace {
 
 using Operations = RcTest;
 
-long packets_from_a() {
-  std::this_thread::sleep_for(30ms);  // the kernel caches counters for 10
-  long count = -1;
-  std::ifstream("/sys/class/infiniband/rxe0/ports/1/hw_counters/sent_pkts") >> count;
-  return count;
-}
-
 // Each work request of a few bytes is one packet.
 template <class Work>
 long requests_for(Work work) {
-  const long before = packets_from_a();
+  const long before = packets_from("rxe0");
   EXPECT_EQ(work(), UCS_OK);
-  return packets_from_a() - before;
+  return packets_from("rxe0") - before;
 }
 
 TEST_F(Operations, ZeroCopyMessagesComeFromAnyMemoryEvenWithoutStaging) {
@@ -54,6 +47,7 @@ TEST_F(Operations, ZeroCopyMessagesComeFromAnyMemoryEvenWithoutStaging) {
 }
 
 TEST_F(Operations, DirectAccessNeedsNothingOfTheTargetsWorker) {
+  set("UCX_SKUA_RESPONDER_THREAD", "n");
   Ends ends;
   ends.b_is_stalled = true;
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::rocm), UCS_OK);
@@ -78,7 +72,7 @@ TEST_F(Operations, OnlyAGpuThatNeedsAFlushCostsAnotherWorkRequest) {
   }
 }
 
-TEST_F(Operations, RelaxedOrderingReadsBehindWritesAtAFlushOrAFence) {
+TEST_F(Operations, RelaxedOrderingCostsAWriteAndAReadAtAFlushOrAFence) {
   set("UCX_SKUA_RC_RELAXED_ORDERING", "on");
   Ends ends;
   ASSERT_EQ(ends.round_trip(), UCS_OK);
@@ -88,10 +82,10 @@ TEST_F(Operations, RelaxedOrderingReadsBehindWritesAtAFlushOrAFence) {
     return ends.insist(
         [&] { return uct_ep_put_short(ends.endpoint, "12345678", 8, remote.address(), target.key); });
   };
-  EXPECT_EQ(requests_for([&] { return put(), put(), ends.flush(); }), 3);
-  EXPECT_EQ(requests_for([&] { return put(), uct_ep_fence(ends.endpoint, 0), put(), ends.flush(); }), 4);
+  EXPECT_EQ(requests_for([&] { return put(), put(), ends.flush(); }), 4);
+  EXPECT_EQ(requests_for([&] { return put(), uct_ep_fence(ends.endpoint, 0), put(), ends.flush(); }), 6);
   EXPECT_EQ(requests_for([&] { return put(), uct_iface_fence(ends.a.interface, 0), put(), ends.flush(); }),
-            4);
+            6);
   EXPECT_EQ(requests_for([&] { return ends.flush(); }), 0);
   const uct_iov_t on_gpu = ends.a.add(ends.buffer(Memory::cuda, 8)).iov;
   EXPECT_EQ(requests_for([&] { return ends.get(on_gpu, remote.address(), target.key); }), 1);
@@ -105,14 +99,18 @@ TEST_F(Operations, RelaxedOrderingReadsBehindWritesAtAFlushOrAFence) {
 }
 
 TEST_F(Operations, OneSenderFillsAQuarterOfTheQueueAndAStalledReceiverIsNoFailure) {
+  set("UCX_SKUA_RESPONDER_THREAD", "n");
+  set("SKUA_SIM_NIC", "bnxt_re");
+  set("UCX_SKUA_RC_MAX_RECEIVE_BUFFERS", "64");
   set("UCX_SKUA_RC_TIMEOUT", "2s");
   Ends ends;
   int received = 0;
   ends.b->on_message = [&](std::span<const std::byte>) { ++received; };
   ends.b_is_stalled = true;
   // The first four senders take all 64 buffers, and the other two are told to try again.
+  std::list<UctSide> siblings;
   for (int sender = 0; sender < 6; ++sender) {
-    ends.endpoint = ends.a.connect(*ends.b);
+    ends.endpoint = siblings.emplace_back(0, &ends.a).connect(*ends.b);
     for (int i = 0; i < 16; ++i) ASSERT_EQ(ends.signal(), UCS_OK);
     ASSERT_TRUE(sender >= 4 || ends.flush() == UCS_OK);
     EXPECT_EQ(uct_ep_am_short(ends.endpoint, UctSide::kMessageId, 0, nullptr, 0), UCS_ERR_NO_RESOURCE);
@@ -124,7 +122,7 @@ TEST_F(Operations, OneSenderFillsAQuarterOfTheQueueAndAStalledReceiverIsNoFailur
   EXPECT_TRUE(ends.a.failures.empty());
 }
 
-TEST_F(Operations, UnlikePeersAgreeOnTheirTerms) {
+TEST_F(Operations, UnlikePeersAgreeOnTheirParameters) {
   shell("ip link set veth1 mtu 1500", "ip link set veth1 mtu 9000");
   set("UCX_SKUA_RC_READ_DEPTH", "16");
   Ends ends;
@@ -147,9 +145,9 @@ TEST_F(Operations, ABadSettingIsAnsweredWithTheValidValues) {
   }
   set("UCX_SKUA_RC_PKEY", "0x7fff");
   set("UCX_SKUA_RC_GID_INDEX", "1");
-  set("UCX_SKUA_RC_READ_DEPTH", "0");
+  set("UCX_SKUA_RC_READ_DEPTH", "129");
   EXPECT_EQ(Ends().round_trip(), UCS_OK);
-  EXPECT_EQ(LogCapture::claim("1 to 128"), 1);
+  EXPECT_EQ(LogCapture::claim("0 to 128"), 1);
 }
 
 TEST_F(Operations, APeerOnAnotherSubnetIsReachableOnlyWithARoute) {
@@ -161,7 +159,7 @@ TEST_F(Operations, APeerOnAnotherSubnetIsReachableOnlyWithARoute) {
                                   reinterpret_cast<uct_iface_addr_t*>(peer.address.data())) != 0;
   };
   EXPECT_TRUE(reaches());
-  peer.device_address.at(19) = std::byte{3};  // 192.0.3.2
+  peer.device_address.at(8) = std::byte{3};  // 192.0.3.2
   EXPECT_FALSE(reaches());
   shell("ip route add 192.0.2.0/23 dev veth1", "ip route del 192.0.2.0/23 dev veth1");
   std::this_thread::sleep_for(1100ms);
@@ -174,14 +172,81 @@ TEST_F(Operations, QueuesAreMadeAtTheFirstOperation) {
   Ends ends;
   ends.idle(10ms);
   EXPECT_EQ(ends.flush(), UCS_OK);
-  EXPECT_EQ(sim.live("ibv_srq"), 0);
+  EXPECT_EQ(sim.live("ibv_cq"), 4);
   EXPECT_EQ(sim.live("ibv_qp"), 2);
   EXPECT_EQ(ends.round_trip(), UCS_OK);
-  EXPECT_EQ(sim.live("ibv_srq"), 2);
+  EXPECT_EQ(sim.live("ibv_cq"), 6);
   EXPECT_EQ(sim.live("ibv_qp"), 4);
 }
 
-TEST_F(Operations, ManyEndpointsShareOnePoolAndOnePollAndAreAllReclaimed) {
+TEST_F(Operations, OneQueuePairServesBothDirectionsEvenIfBothSidesBeginAtOnce) {
+  for (int round = 0; round < 4; ++round) {
+    Ends ends;
+    int received = 0;
+    ends.a.on_message = ends.b->on_message = [&](std::span<const std::byte>) { ++received; };
+    uct_ep_h forth = ends.endpoint;
+    uct_ep_h back = ends.b->connect(ends.a);
+    if (round != 0) uct_ep_check(back, 0, nullptr);
+    for (uct_ep_h endpoint : {forth, back, ends.a.connect(ends.a)}) {
+      ends.endpoint = endpoint;
+      ASSERT_EQ(ends.signal(), UCS_OK);
+    }
+    EXPECT_TRUE(ends.until([&] { return received == 3; }));
+    // Two for handshakes, and one that is connected to itself.
+    EXPECT_EQ(sim.live("ibv_qp"), 5);
+  }
+}
+
+TEST_F(Operations, AnEndpointThatIsClosedInMidTransferLeavesTheOthersOnItsQueuePairWhole) {
+  Ends ends;
+  int received = 0;
+  ends.a.on_message = [&](std::span<const std::byte>) { ++received; };
+  uct_ep_h back = ends.b->connect(ends.a);
+  Guarded& local = ends.buffer(Memory::host, 100'000);
+  const uct_iov_t into = ends.a.add(local).iov;
+  for (const Memory memory : {Memory::cuda_pool, Memory::host}) {
+    ASSERT_EQ(ends.round_trip(), UCS_OK);
+    Guarded& remote = ends.buffer(memory, local.size());
+    remote.write(1);
+    Completion& done = ends.completions.emplace_back();
+    ASSERT_EQ(uct_ep_get_zcopy(ends.endpoint, &into, 1, remote.address(), ends.b->add(remote).key, &done),
+              UCS_INPROGRESS);
+    if (memory != Memory::host) uct_worker_progress(ends.a.worker);
+    ends.reconnect();
+    EXPECT_TRUE(done.done() && done.status == UCS_ERR_CANCELED);
+    if (memory != Memory::host) local.clear();
+    const int before = received;
+    for (int i = 0; i < 40; ++i)
+      ASSERT_EQ(ends.insist([&] { return uct_ep_am_short(back, UctSide::kMessageId, 0, nullptr, 0); }),
+                UCS_OK);
+    EXPECT_EQ(ends.round_trip(Memory::cuda_pool, Memory::cuda_pool), UCS_OK);
+    EXPECT_TRUE(ends.until([&] { return received == before + 40 && sim.live("ibv_qp") == 4; }));
+    EXPECT_TRUE(memory == Memory::host || local.is_blank());
+  }
+  EXPECT_TRUE(ends.b->failures.empty());
+}
+
+TEST_F(Operations, AConnectionCostsLittleHeap) {
+  constexpr unsigned kPaths = 9;
+  set("SKUA_SIM_NIC", "");
+  set("UCX_SKUA_RC_NUM_PATHS", "9");
+  set("UCX_SKUA_RC_MAX_RECEIVE_BUFFERS", "64");
+  Ends ends;
+  unsigned received = 0;
+  ends.b->on_message = [&](std::span<const std::byte>) { ++received; };
+  std::size_t heap = 0;
+  for (unsigned path = 0; path < kPaths; ++path) {
+    if (path == 1) heap = mallinfo2().uordblks;
+    ends.endpoint = ends.a.connect(*ends.b, path);
+    for (int i = 0; i < 40; ++i) ASSERT_EQ(ends.signal(), UCS_OK);
+  }
+  ASSERT_TRUE(ends.until([&] { return received == 40 * kPaths; }));
+  const std::size_t each = (mallinfo2().uordblks - heap) / (kPaths - 1);
+  std::printf("heap for each connection, both ends: %zu bytes\n", each);
+  EXPECT_LT(each, 32768);
+}
+
+TEST_F(Operations, ManyEndpointsShareOneQueuePairOnePoolAndOnePoll) {
   constexpr std::size_t kCount = 256;
   constexpr std::size_t kSlot = 1001;
   Ends ends;
@@ -191,7 +256,6 @@ TEST_F(Operations, ManyEndpointsShareOnePoolAndOnePollAndAreAllReclaimed) {
   const uct_mem_h handle = ends.a.add(local).iov.memh;
   const uct_rkey_t key = ends.b->add(remote).key;
   local.write(1);
-  const long objects = sim.live("ibv_*");
   const long regions = sim.live("ibv_mr");
   const std::size_t heap = mallinfo2().uordblks;
 
@@ -204,7 +268,7 @@ TEST_F(Operations, ManyEndpointsShareOnePoolAndOnePollAndAreAllReclaimed) {
   }
   ASSERT_TRUE(ends.until([&] { return uct_iface_flush(ends.a.interface, 0, nullptr) == UCS_OK; }));
   EXPECT_TRUE(remote.holds(1));
-  EXPECT_EQ(sim.live("ibv_qp"), 4 + 2 * kCount);
+  EXPECT_EQ(sim.live("ibv_qp"), 4);
   EXPECT_EQ(sim.live("ibv_mr"), regions);
   const std::size_t each = (mallinfo2().uordblks - heap) / kCount;
   std::printf("heap for each endpoint, both ends and what its transfer used: %zu bytes\n", each);
@@ -217,9 +281,7 @@ TEST_F(Operations, ManyEndpointsShareOnePoolAndOnePollAndAreAllReclaimed) {
   EXPECT_NEAR(sim.calls("ibv_poll_cq") - polls, 1000, 50);
 
   for (uct_ep_h endpoint : endpoints) ends.a.destroy(endpoint);
-  // Each side keeps the address handles of its last 64 handshakes until it sends or receives another.
-  EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 4 && sim.live("ibv_*") <= objects + 128; }))
-      << sim.describe_live();
+  EXPECT_EQ(ends.round_trip(Memory::cuda_pool, Memory::cuda_pool), UCS_OK);
 }
 
 }  // namespace

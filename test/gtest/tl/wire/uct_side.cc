@@ -5,10 +5,14 @@
 namespace skua::test {
 
 // It delegates, so that the destructor runs if it throws.
-UctSide::UctSide(unsigned device) : UctSide() {
+UctSide::UctSide(unsigned device, const UctSide* sibling) : UctSide() {
   open_domain(device);
-  require(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async_), "async context");
-  require(uct_worker_create(async_, UCS_THREAD_MODE_SINGLE, &worker), "worker");
+  if (sibling != nullptr) {
+    worker = sibling->worker;
+  } else {
+    require(ucs_async_context_create(UCS_ASYNC_MODE_THREAD_SPINLOCK, &async_), "async context");
+    require(uct_worker_create(async_, UCS_THREAD_MODE_SINGLE, &worker), "worker");
+  }
   open_interface();
 
   require(uct_iface_query(interface, &attributes), "query");
@@ -27,7 +31,7 @@ UctSide::UctSide(unsigned device) : UctSide() {
 UctSide::~UctSide() {
   for (uct_ep_h endpoint : endpoints_) uct_ep_destroy(endpoint);
   if (interface != nullptr) uct_iface_close(interface);
-  if (worker != nullptr) uct_worker_destroy(worker);
+  if (worker != nullptr && async_ != nullptr) uct_worker_destroy(worker);
   if (async_ != nullptr) ucs_async_context_destroy(async_);
   for (uct_mem_h handle : handles_) uct_md_mem_dereg(domain_, handle);
   if (domain_ != nullptr) uct_md_close(domain_);
@@ -82,10 +86,12 @@ void UctSide::open_interface() {
   require(uct_iface_open(domain_, worker, &parameters, config, &interface), "interface");
 }
 
-uct_ep_h UctSide::connect(const UctSide& peer) {
+uct_ep_h UctSide::connect(const UctSide& peer, unsigned path) {
   uct_ep_params_t parameters{};
   parameters.field_mask =
       UCT_EP_PARAM_FIELD_IFACE | UCT_EP_PARAM_FIELD_DEV_ADDR | UCT_EP_PARAM_FIELD_IFACE_ADDR;
+  parameters.field_mask |= UCT_EP_PARAM_FIELD_PATH_INDEX;
+  parameters.path_index = path;
   parameters.iface = interface;
   parameters.dev_addr = reinterpret_cast<const uct_device_addr_t*>(peer.device_address.data());
   parameters.iface_addr = reinterpret_cast<const uct_iface_addr_t*>(peer.address.data());

@@ -20,13 +20,13 @@ class UctSide {
     uct_rkey_t key;
   };
 
-  // Takes the wire's `device`-th domain, or its last.
-  explicit UctSide(unsigned device);
+  // Takes the wire's `device`-th domain, or its last. A `sibling` lends its worker.
+  explicit UctSide(unsigned device, const UctSide* sibling = nullptr);
   UctSide(const UctSide&) = delete;
   UctSide& operator=(const UctSide&) = delete;
   ~UctSide();
 
-  uct_ep_h connect(const UctSide& peer);
+  uct_ep_h connect(const UctSide& peer, unsigned path = 0);
   void destroy(uct_ep_h endpoint);
 
   Registered add(void* start, std::size_t length, unsigned rights = UCT_MD_MEM_ACCESS_ALL);

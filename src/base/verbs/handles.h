@@ -4,13 +4,12 @@
 
 #include <cerrno>
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 
 #include "base/fork.h"
 #include "base/result.h"
 
-namespace skua::rc {
+namespace skua::verbs {
 
 // A forked child shares its parent's verbs context, and would destroy the parent's objects.
 class Release {
@@ -37,13 +36,13 @@ class Release {
 template <class Object>
 using Owned = std::unique_ptr<Object, Release>;
 
-// As system_failure(), and names the memlock limit where that may have kept `pinned_bytes` from us.
-Error verbs_failure(const char* call, int error, std::size_t pinned_bytes = 0);
+// As system_failure(), but never UCS_ERR_NO_RESOURCE, which to UCP means "try again".
+Error failure(const char* call, int error);
 
 // For a call that returns null and sets errno.
 template <class Object>
-Result<> adopt(Owned<Object>& owner, Object* made, const char* call, std::size_t pinned_bytes = 0) {
-  if (made == nullptr) return verbs_failure(call, errno, pinned_bytes);
+Result<> adopt(Owned<Object>& owner, Object* made, const char* call) {
+  if (made == nullptr) return failure(call, errno);
   owner = Owned<Object>(made);
   return {};
 }
@@ -56,7 +55,8 @@ Result<> make_nonblocking(int fd);
 // A completion queue that raises events on a descriptor.
 class SignallingQueue {
  public:
-  Result<> open(ibv_context* context, int entries);
+  // `cookie` comes back with the queue's asynchronous events.
+  Result<> open(ibv_context* context, int entries, void* cookie = nullptr);
   ibv_cq* get() const { return cq_.get(); }
   int fd() const { return channel_->fd; }
 
@@ -68,31 +68,4 @@ class SignallingQueue {
   Owned<ibv_cq> cq_;
 };
 
-// Zeroed pages of our own, registered with a NIC.
-class PinnedMemory {
- public:
-  static Result<PinnedMemory> make(ibv_pd* pd, std::size_t size, unsigned access);
-
-  PinnedMemory() = default;
-  PinnedMemory(PinnedMemory&&) = default;
-
-  // Only into an empty one.
-  PinnedMemory& operator=(PinnedMemory&&) = default;
-
-  std::byte* data() const { return pages_.get(); }
-  std::size_t size() const { return pages_.get_deleter().size; }
-  std::uintptr_t address() const { return reinterpret_cast<std::uintptr_t>(data()); }
-  std::uint32_t local_key() const { return region_->lkey; }
-  std::uint32_t remote_key() const { return region_->rkey; }
-
- private:
-  struct Unmap {
-    void operator()(std::byte* pages) const;
-    std::size_t size;
-  };
-
-  std::unique_ptr<std::byte, Unmap> pages_;
-  Owned<ibv_mr> region_;
-};
-
-}  // namespace skua::rc
+}  // namespace skua::verbs

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/verbs/handles.h"
+#include "base/verbs/options.h"
+
+namespace skua::verbs {
+
+// An open verbs device, with its protection domain. Any thread may use it.
+class Device {
+ public:
+  // The InfiniBand and RoCE devices that can carry data.
+  static Result<std::vector<std::string>> names();
+
+  Result<> open(const std::string& name, const Options& options);
+
+  const std::string& name() const { return name_; }
+  ibv_context* context() const { return context_.get(); }
+  ibv_pd* pd() const { return pd_.get(); }
+  const ibv_device_attr& limits() const { return limits_; }
+  std::optional<bool> imports_dmabuf() const { return imports_dmabuf_; }
+  bool relaxed_ordering() const { return relaxed_ordering_; }
+
+  // `access` is IBV_ACCESS_* flags. The second is for the byte at `address`, which lies at `offset` in `fd`.
+  Result<Owned<ibv_mr>> register_pointer(std::uintptr_t address, std::size_t length, unsigned access) const;
+  Result<Owned<ibv_mr>> register_dmabuf(int fd, std::uint64_t offset, std::uintptr_t address,
+                                        std::size_t length, unsigned access) const;
+
+ private:
+  Result<> start(ibv_device* device);
+
+  std::string name_;
+  Owned<ibv_context> context_;
+  Owned<ibv_pd> pd_;
+  ibv_device_attr limits_{};
+  std::optional<bool> imports_dmabuf_;
+  bool relaxed_ordering_ = false;
+};
+
+}  // namespace skua::verbs

@@ -1,0 +1,20 @@
+#!/bin/bash
+# skua_rc's whole behaviour on the profile of each NIC.
+# shellcheck source=test/suites/lib.sh
+source "$(dirname "$0")/../../lib.sh"
+# shellcheck source=test/suites/rc.bash
+source "$top/test/suites/rc.bash"
+limit=900
+
+for nic in "${nic_profiles[@]}"; do
+    export SKUA_SIM_NIC=$nic
+    # The two that are left out count verbs calls, which differ from one NIC to the next.
+    check_gtest "$nic: operations, routes and faults" \
+        rc_tests 'Operations.*:Routes.*:Faults.*:Nics.Incast*-*EachVerbsCall*:*AReadDepth*'
+    check_gtest "$nic: sites" rc_tests 'Sites.*'
+    check_gtest "$nic: a lost rail" rc_tests 'Rails.*'
+    export UCX_SKUA_RC_RELAXED_ORDERING=on
+    UCX_SKUA_RC_TIMEOUT=2s check_gtest "$nic: the wire's contract" wire_tests 'Transport.*:Peers.BothSides*:NoRoute.*'
+    check "$nic: every test" carried any 21 between cuda rocm -t all -s 1,4097,300001
+    unset UCX_SKUA_RC_RELAXED_ORDERING
+done
