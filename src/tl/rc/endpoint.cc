@@ -283,7 +283,7 @@ ucs_status_t Endpoint::admit_connected() { return begin(); }
 
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0 || interface().is_inherited()) return cancel();
-  if (const ucs_status_t status = flush_staged(completion); status != UCS_OK) return status;
+  if (const ucs_status_t status = flush_staged(completion, flags); status != UCS_OK) return status;
   return channel_.flush(completion);
 }
 
