@@ -81,7 +81,10 @@ Round Script::start() {
 
 Round Script::traffic() {
   fault_ = below(2) == 0 ? Fault::none : options_.faults[below(options_.faults.size())];
-  if (options_.atomics && (fault_ == Fault::abort || fault_ == Fault::death)) fault_ = Fault::none;
+  const bool bad_key = fault_ >= Fault::stale_key && fault_ <= Fault::free;
+  const bool ends_connections =
+      fault_ == Fault::abort || fault_ == Fault::death || (bad_key && options_.bad_keys_end_connections);
+  if (options_.atomics && ends_connections) fault_ = Fault::none;
   victim_ = below(kRanks);
   other_ = (victim_ + 1 + below(kRanks - 1)) % kRanks;
   victim_area_ = below(kTargets);
