@@ -203,11 +203,13 @@ ucx::MemoryRange GpuDomain::survey(const Allocation& first, std::uintptr_t addre
   const std::uintptr_t end = address + std::max<std::size_t>(length, 1);
   std::uintptr_t mapped_end = first.base + first.length;
   bool registrable = (first.rdma_capable && nics_can_register(first)) || first.kind == MemoryKind::managed;
+  // For a range that has no dma-buf UCX's verbs domains register the pointer, which may pin other pages.
+  if (first.kind == MemoryKind::vmm && !runtime().exports_across_chunks()) registrable = false;
   while (first.kind == MemoryKind::vmm && mapped_end < end) {
     const auto chunk = runtime().classify(reinterpret_cast<const void*>(mapped_end));
     if (!chunk) break;
     note(*chunk);
-    registrable = registrable && chunk->rdma_capable && runtime().exports_across_chunks();
+    registrable = registrable && chunk->rdma_capable;
     mapped_end = chunk->base + chunk->length;
   }
   const std::uintptr_t window = address - (address - first.base) % kWindowBytes;

@@ -146,6 +146,7 @@ extern constinit const RouteRules kRocmRouteRules{
     .rdma_fix = "enable Resizable BAR and Above 4G Decoding in the firmware",
     .peer_memory_fix = "install amdgpu-dkms on top of an RDMA stack with peer memory (DOCA, MLNX_OFED)",
     .topology_errno = 0,
+    .peer_memory_takes_vmm = false,  // ROCm 6.3 backs a reservation with host pages
 };
 
 }  // namespace skua::md

@@ -61,6 +61,8 @@ struct RouteRules {
   const char* peer_memory_fix;
   // errno of a registration whose PCIe path the GPU's driver refuses; 0 if it has none.
   int topology_errno;
+  // False where a NIC that is given a VMM pointer may pin other pages than the GPU's, and report success.
+  bool peer_memory_takes_vmm = true;
 };
 
 std::span<const host::GpuFamily* const> gpu_families();

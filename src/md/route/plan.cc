@@ -99,6 +99,13 @@ RoutePlan plan_routes(const Settings& settings, const Allocation& allocation, co
   RoutePlan plan;
   for (Verdict& verdict : verdicts) {
     if (!settings.allows(verdict.route)) continue;
+    if (verdict.route == Route::peermem && allocation.kind == MemoryKind::vmm &&
+        !pairing.rules.peer_memory_takes_vmm) {
+      plan.reasons.push_back(cannot("vmm-no-peer-memory",
+                                    "this GPU's peer-memory client does not know VMM memory",
+                                    fmt::format("allocate with {}", pairing.rules.allocator)));
+      continue;
+    }
     if (unfit && verdict.worth_trying && verdict.route != Route::staged) verdict.reasons = {*unfit};
     if (verdict.worth_trying && (!unfit || verdict.route == Route::staged)) {
       plan.routes.push_back(verdict.route);

@@ -9,6 +9,7 @@
 #include "gtest/support/log_capture.h"
 #include "md/gpu/blocking_copier.h"
 #include "md/route/decision.h"
+#include "md/route/plan.h"
 #include "sim/control.h"
 
 #define HSA(function) \
@@ -159,6 +160,14 @@ TEST_F(Rocm, ADmabufHoldsTheRangeAtItsOffset) {
     ASSERT_EQ(pread((*dmabuf)->fd, seen.data(), 100, static_cast<off_t>((*dmabuf)->offset)), 100);
     EXPECT_FALSE(seen.check_pattern(3));
     EXPECT_FALSE(runtime->export_dmabuf(allocation_at(buffer.data()), address, 2 * kMiB));
+  }
+}
+
+TEST_F(Rocm, ANicIsNeverGivenAVmmPointer) {
+  for (const Memory memory : {Memory::rocm, Memory::rocm_vmm}) {
+    const Buffer buffer(memory, 100);
+    const md::RoutePlan plan = md::plan_routes(Settings::read(), allocation_at(buffer.data()), {});
+    EXPECT_EQ(std::ranges::count(plan.routes, Route::peermem), memory == Memory::rocm ? 1 : 0);
   }
 }
 
