@@ -18,10 +18,10 @@ INSTALLED_NAME = sed s/^libuct_skua/libskua_/
 MODULE_FILES = $(PLUGIN_NAMES:%=modules/libuct_skua%.so.0)
 MODULE_CPPFLAGS = -DSKUA_PLUGIN='"$*"'
 EXTRA_DIST += src/loader/module.cc
-modules/libuct_skua%.so.0: src/loader/module.cc libskualoader.la
+modules/libuct_skua%.so.0: src/loader/module.cc libskuapreload.la
 	@$(MKDIR_P) modules
 	$(AM_V_GEN)$(CXXCOMPILE) $(MODULE_CPPFLAGS) -fPIC -c $< -o modules/$*.o
-	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared modules/$*.o .libs/libskualoader.so -Wl,-rpath,'$$ORIGIN' $(LIBS) -o $@
+	@$(CXX) $(CXXFLAGS) $(LDFLAGS) -shared -Wl,--as-needed modules/$*.o .libs/libskuapreload.so -Wl,-rpath,'$$ORIGIN' $(LIBS) -o $@
 
 # UCX looks for modules with the ending of its own libucs, and in a wheel that is .so.0.0.0 or .so.
 link_module_names = for name in $(PLUGIN_NAMES:%=libuct_skua%.so); do \

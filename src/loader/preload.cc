@@ -45,20 +45,33 @@ Function* from_loader(const char* name) {
   return loader != nullptr ? reinterpret_cast<Function*>(dlsym(loader, name)) : nullptr;
 }
 
-void load_plugins(const link_map* libuct) {
-  const void* inside = libuct != nullptr ? libuct->l_ld : nullptr;
-  if (auto* load = from_loader<void(const void*)>("skua_loader_load_all")) return load(inside);
-  if (libuct == nullptr) return;
-
+// UCX would keep the cause to its debug log. `user` is linked to that UCX.
+void tell_why_loader_fails(const link_map* user) {
   static bool told = false;
-  const char* cause = dlerror();
-  char text[2 * PATH_MAX];
-  std::snprintf(text, sizeof text, "%s", cause != nullptr ? cause : loader_path);
+  const char* error = dlerror();
+  char cause[2 * PATH_MAX];
+  std::snprintf(cause, sizeof cause, "%s", error != nullptr ? error : loader_path);
+  if (user == nullptr) user = object_at(dlsym(RTLD_DEFAULT, kInLibuct));
+  if (user == nullptr) return;
   const auto dispatch =
-      reinterpret_cast<decltype(&ucs_log_dispatch)>(symbol_from(libuct->l_name, "ucs_log_dispatch"));
-  auto* log = static_cast<ucs_log_component_config_t*>(symbol_from(libuct->l_name, "ucs_global_opts"));
-  if (dispatch != nullptr && log != nullptr && !__atomic_test_and_set(&told, __ATOMIC_RELAXED))
-    dispatch("skua", 0, "", UCS_LOG_LEVEL_WARN, log, "skua: it stays off: %s", text);
+      reinterpret_cast<decltype(&ucs_log_dispatch)>(symbol_from(user->l_name, "ucs_log_dispatch"));
+  auto* log = static_cast<ucs_log_component_config_t*>(symbol_from(user->l_name, "ucs_global_opts"));
+  if (dispatch == nullptr || log == nullptr || log->log_level < UCS_LOG_LEVEL_WARN) return;
+  if (__atomic_test_and_set(&told, __ATOMIC_RELAXED)) return;
+  const char* fix =
+      std::strstr(cause, "libstdc++") != nullptr
+          ? "Put the libstdc++.so.6 that skua was built with in LD_PRELOAD, or build skua with the "
+            "program's compiler"
+          : "Install skua again";
+  dispatch("skua", 0, "", UCS_LOG_LEVEL_WARN, log, "skua: it does not load, and stays off: %s. %s", cause,
+           fix);
+}
+
+// Into every UCX, if `libuct` is null.
+void load_plugins(const link_map* libuct) {
+  auto* load = from_loader<void(const void*)>("skua_loader_load_all");
+  if (load != nullptr) return load(libuct != nullptr ? libuct->l_ld : nullptr);
+  tell_why_loader_fails(libuct);
 }
 
 // The libuct that `caller` would have reached without us: one in the global scope if that was there first.
@@ -92,6 +105,12 @@ void skua_preload_start() {
   if (dlsym(RTLD_DEFAULT, kInLibuct) != nullptr || dl_iterate_phdr(is_libuct, nullptr) != 0)
     load_plugins(nullptr);
   dlerror();  // the program must not find ours
+}
+
+void skua_preload_load_one(const char* name, const void* caller) {
+  auto* load = from_loader<void(const char*, const void*)>("skua_loader_load_one");
+  if (load != nullptr) return load(name, caller);
+  tell_why_loader_fails(object_at(caller));
 }
 
 void* skua_preload_find_api(const char* name) {

@@ -105,3 +105,5 @@ check "skua_run preloads nothing for UCX 1.22" no_preload
 
 truncate -s 4096 "$prefix/lib/skua/libskua_shm.so.0"
 check "a damaged plugin is named once" told_once 'cannot bind .*libskua_shm.* damaged' "$new" "$loaded"
+patchelf --add-needed libstdc++.so.99 "$prefix/lib/skua/libskualoader.so.0"
+check "so is a library that skua lacks" told_once 'it does not load.*libstdc++.so.99.*LD_PRELOAD' "$new" "$loaded"
