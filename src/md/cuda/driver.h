@@ -84,6 +84,7 @@ static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or lat
   X(cuEventDestroy)                     \
   X(cuEventRecord)                      \
   X(cuEventQuery)                       \
+  X(cuMemcpy)                           \
   X(cuMemcpyAsync)                      \
   X(cuMemcpy2DAsync)
 

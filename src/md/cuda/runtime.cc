@@ -449,7 +449,10 @@ Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, vo
                                  length, stream);
   if (copied) copied = SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, stream);
   (*resources)->put_back(stream, !copied);
-  return copied;
+  if (copied) return copied;
+  // The last resort may wait for the application's kernels.
+  if (!SKUA_DRIVER_CALL(driver_, cuMemcpy, inward ? device : near, inward ? near : device, length)) return copied;
+  return SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, CU_STREAM_LEGACY);
 }
 
 Result<std::unique_ptr<Runtime>> open() {

@@ -42,6 +42,10 @@ Schedulers& schedulers() {
   return process;
 }
 
+Result<> copy_blocking(const CopyJob& job, Direction direction) {
+  return job.user->runtime->copy(*job.user, direction, job.copy.host, job.copy.device, job.copy.length);
+}
+
 }  // namespace
 
 // The copies that one queue can serve.
@@ -102,8 +106,7 @@ void CopyScheduler::add(CopyJob& job, Direction direction, bool pinned) {
 
   ucs_status_t status = UCS_ERR_INVALID_ADDR;
   if (job.acquire()) {
-    const Result<> copied =
-        user.runtime->copy(user, direction, job.copy.host, job.copy.device, job.copy.length);
+    const Result<> copied = copy_blocking(job, direction);
     if (job.release()) status = copied ? UCS_OK : log::report(copied.error());
   }
   ++unfinished_;
@@ -259,14 +262,20 @@ void CopyScheduler::poll(Lane& lane) {
 
 // A driver does not say which copy failed, and the others may be other peers'.
 void CopyScheduler::recover(Lane& lane, Queue<CopyJob> jobs, const Error& error) {
-  const bool is_culprit = jobs.size() == 1;
-  if (is_culprit && std::exchange(lane.last_error, error.message) != error.message) {
-    log::error("a GPU copy failed: {}", error.message);
+  if (jobs.size() == 1) {
+    CopyJob& job = jobs.pop();
+    const Direction direction = lane.kind == Kind::to_host ? Direction::to_host : Direction::to_device;
+    const bool copied = lane.kind != Kind::within_gpus && copy_blocking(job, direction);
+    if (std::exchange(lane.last_error, error.message) != error.message) {
+      log::at(copied ? log::Level::warn : log::Level::error, "a GPU copy failed{}: {}",
+              copied ? " and was made in a slower way" : "", error.message);
+    }
+    return finish(job, !job.release() ? UCS_ERR_INVALID_ADDR : copied ? UCS_OK : error.status);
   }
   while (!jobs.empty()) {
     CopyJob& job = jobs.pop();
     job.release();
-    is_culprit ? finish(job, error.status) : lane.suspects.push(job);
+    lane.suspects.push(job);
   }
 }
 

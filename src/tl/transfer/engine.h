@@ -46,9 +46,10 @@ class Engine {
     return initiator_.refuse(link, origin, error);
   }
 
-  // Each failure is kept twice: by its origin for the endpoint's flush, and here for the interface's.
-  ucs_status_t take_error() { return initiator_.take_error(); }
-  void keep_error(ucs_status_t status) { initiator_.keep_error(status); }
+  // A failure is kept by its origin for the next flush. One that has none, or whose first report UCP may have
+  // dropped, is kept here for the interface's.
+  void keep_error(ucs_status_t status) { kept_error_ = status; }
+  ucs_status_t take_error() { return std::exchange(kept_error_, UCS_OK); }
 
   // After an error the peer is not to be believed, and the wire ends the link.
   Result<> receive(Link& link, std::span<const std::byte> message);
@@ -86,6 +87,7 @@ class Engine {
   Responder responder_;
   Load unsubmitted_;  // between GPUs, since copies were last started
   SharedAllocation received_;
+  ucs_status_t kept_error_ = UCS_OK;
 };
 
 }  // namespace skua::transfer

@@ -79,12 +79,7 @@ ssize_t Initiator::put_packed(Transfer wanted, uct_pack_callback_t pack, void* a
 ucs_status_t Initiator::refuse(Link& link, Origin& origin, const Error& error) {
   resources_.notify_peer(link, error);
   if (origin.error == UCS_OK) origin.error = error.status;
-  keep_error(error.status);
   return log::report(error);
-}
-
-void Initiator::keep_error(ucs_status_t status) {
-  if (error_ == UCS_OK) error_ = status;
 }
 
 Result<> Initiator::check_key(const Transfer& transfer) const {

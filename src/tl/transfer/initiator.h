@@ -50,7 +50,7 @@ class Initiator final : public Role {
   ucs_status_t start(const Transfer& wanted);
   ssize_t put_packed(Transfer wanted, uct_pack_callback_t pack, void* argument);
 
-  // Logs the error, tells the peer, and keeps it for the next flushes.
+  // Logs the error, tells the peer, and keeps it for the next flush.
   ucs_status_t refuse(Link& link, Origin& origin, const Error& error);
 
   // Starts more of the link's transfers, if it has some and may.
@@ -67,8 +67,6 @@ class Initiator final : public Role {
   unsigned run_completions() { return run_completions(finished_); }
 
   bool has_transfers() const { return load_.transfers != 0; }
-  ucs_status_t take_error() { return std::exchange(error_, UCS_OK); }
-  void keep_error(ucs_status_t status);
 
   bool post(Fragment& fragment) override;
   void copied(Fragment& fragment) override;
@@ -113,7 +111,6 @@ class Initiator final : public Role {
   Queue<Transfer> finished_;
   Load load_;
   std::size_t busy_links_ = 0;
-  ucs_status_t error_ = UCS_OK;  // for the interface's flush
   std::string last_refusal_;     // of a path
 };
 

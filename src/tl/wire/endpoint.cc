@@ -208,6 +208,7 @@ ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags
   // That is UCP's fence, which would abort the process on an error. The user's own flush gets it.
   if ((flags & UCT_FLUSH_FLAG_REMOTE) != 0) return UCS_OK;
   const ucs_status_t status = origin_.take_error();
+  if (status != UCS_OK && wire().is_being_flushed_) wire().engine().keep_error(status);
   // In UCP, another lane's completion would overwrite a status that is only returned.
   if (completion != nullptr) uct_completion_update_status(completion, status);
   return status;

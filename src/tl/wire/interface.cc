@@ -86,6 +86,7 @@ unsigned Interface::follow_up(unsigned count) {
     flush_gave_up_ &= engine_.has_transfers();
     if (!attention_.empty() && !is_deferring()) count += run_attention();
     due_ |= count != 0;
+    is_being_flushed_ = is_being_flushed_ && !is_flushed();
   }
   if (progress_enabled() || is_deferring()) [[likely]]
     return count;
@@ -133,16 +134,23 @@ bool Interface::prepare_flush() {
 }
 
 ucs_status_t Interface::flush(unsigned /*flags*/) {
-  if (const ucs_status_t status = engine_.take_error(); status != UCS_OK) {
-    for (Endpoint* endpoint : staging_) endpoint->origin_.take_error();
-    return status;
+  ucs_status_t status = engine_.take_error();
+  for (Endpoint* endpoint : staging_) {
+    const ucs_status_t error = endpoint->origin_.take_error();
+    if (status == UCS_OK && endpoint->failure_ == UCS_OK) status = error;
   }
-  if (engine_.has_transfers() || deferred_.has_completions()) return UCS_INPROGRESS;
+  if (status == UCS_OK && !is_flushed()) status = UCS_INPROGRESS;
+  is_being_flushed_ = status == UCS_INPROGRESS;
+  return status;
+}
+
+bool Interface::is_flushed() const {
+  if (engine_.has_transfers() || deferred_.has_completions()) return false;
   // UCP takes its worker for flushed once the interfaces are, so its queued requests count as under way.
   const auto has_queued = [](const Endpoint* endpoint) {
     return !endpoint->pending_.empty() && !endpoint->reported_ && !endpoint->destroyed_;
   };
-  return attending_.empty() && std::ranges::none_of(attention_, has_queued) ? UCS_OK : UCS_INPROGRESS;
+  return attending_.empty() && std::ranges::none_of(attention_, has_queued);
 }
 
 ucs_status_t Interface::fence() {

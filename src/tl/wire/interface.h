@@ -83,6 +83,7 @@ class Interface : public ucx::Interface {
 
   unsigned resume() final { return shared_->resume(); }
   bool prepare_flush() final;
+  bool is_flushed() const;
   transfer::Engine& engine_for(Endpoint& endpoint);
   void forget_staging(Endpoint& endpoint);
   void attend_to(Endpoint& endpoint);
@@ -106,6 +107,7 @@ class Interface : public ucx::Interface {
   std::unordered_set<Endpoint*> staging_;  // have used the engine
   bool stirred_ = false;                   // the engine or an endpoint may have work
   bool due_ = false;                       // work has come, or got on, since progress last found it stuck
+  bool is_being_flushed_ = false;
   bool flush_gave_up_ = false;             // waiting for transfers that have still not ended
 
   // While UCP has not enabled progress:

@@ -257,7 +257,7 @@ TEST_P(Engine, ASilentInitiatorLeavesRoomForTheOthersRequests) {
   EXPECT_TRUE(succeeds(start(link, Form::put, 600 * kKiB)));
 }
 
-TEST_P(Engine, ARefusalFailsOnlyItsTransferAndIsKeptForBothFlushes) {
+TEST_P(Engine, ARefusalFailsOnlyItsTransferAndIsKeptForTheFlush) {
   Operation& stray = operations.emplace_back(link, Form::put, Place::host, Place::unexportable_gpu, 100);
   stray.remote.address += 1;
   const ucs_status_t started = stray.start();
@@ -270,7 +270,6 @@ TEST_P(Engine, ARefusalFailsOnlyItsTransferAndIsKeptForBothFlushes) {
   EXPECT_TRUE(link.other->notices.empty());
   for (const ucs_status_t kept : {UCS_ERR_INVALID_ADDR, UCS_OK}) {
     EXPECT_EQ(link.origin.take_error(), kept);
-    EXPECT_EQ(a.engine.take_error(), kept);
   }
 }
 

@@ -112,6 +112,8 @@ TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
     for (const Guarded* from : {&from_host, &std::as_const(buffer)}) {
       own.wait(own.put(peer, from->data(), length));
       EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR) << length;
+      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_OK);
+      own.wait(own.put(peer, from->data(), length));
       EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_ERR_INVALID_ADDR) << length;
       EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
       EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_OK);
