@@ -451,7 +451,8 @@ Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, vo
   (*resources)->put_back(stream, !copied);
   if (copied) return copied;
   // The last resort may wait for the application's kernels.
-  if (!SKUA_DRIVER_CALL(driver_, cuMemcpy, inward ? device : near, inward ? near : device, length)) return copied;
+  if (!SKUA_DRIVER_CALL(driver_, cuMemcpy, inward ? device : near, inward ? near : device, length))
+    return copied;
   return SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, CU_STREAM_LEGACY);
 }
 

@@ -29,6 +29,9 @@ constexpr Batching kMapped{std::size_t{256} << 20, 2, 2, 100e3};
 // A GPU stores single words one after another. In short batches, their senders can go on sooner.
 constexpr std::size_t kMostWords = 8;
 
+// On a time-sliced GPU, a batch that starts late waits for another slice.
+constexpr std::size_t kTooLargeToWait = std::size_t{8} << 20;
+
 constexpr std::uint64_t kMostRoundsOfGathering = 64;
 constexpr std::size_t kMostLanes = 32;  // contexts come and go
 
@@ -175,10 +178,9 @@ void CopyScheduler::submit(Lane& lane, bool gather) {
     const std::size_t most = words ? kMostWords : lane.queue ? lane.queue->max_batch() : CopyQueue::kMaxBatch;
     const bool full = lane.waiting_bytes >= most_bytes || lane.waiting.size() >= most;
     const std::size_t in_flight = lane.submitted - lane.finished;
-    if (full ? in_flight >= CopyQueue::kMaxInFlight
-             : more_may_come || in_flight >= batching.enough_in_flight) {
-      break;
-    }
+    const bool is_large = full || lane.waiting_bytes >= kTooLargeToWait;
+    if (in_flight >= (is_large ? CopyQueue::kMaxInFlight : batching.enough_in_flight)) break;
+    if (more_may_come && !full) break;
     submit_batch(lane, lane.waiting, most, most_bytes);
   }
 }

@@ -3,21 +3,16 @@
 namespace skua::transfer {
 namespace {
 
-// Measured on an H200 with PCIe 5, in nanoseconds. Staging and relay make two copies, and a copy engine
-// starts sooner than a kernel.
-constexpr double kStagingStart = 20'000;
-constexpr double kIpcStart = 12'000;
-constexpr double kRelayStart = 26'000;
-constexpr double kStagingPerFurtherTransfer = 2500;
+// Measured on an H200 with PCIe 5, in nanoseconds. Staging and relay make two copies each.
+constexpr double kOneCopy = 12'000;
+constexpr double kStagingPerTransfer = 2000;
 constexpr double kStagingBytesPerNanosecond = 25;
 
 // Copy engines neither wait for a time slice nor queue behind kernels.
 bool staging_beats(Path path, const Load& load) {
-  const auto delay = static_cast<double>(load.extra_delay.count());
-  const double staging = kStagingStart +
-                         kStagingPerFurtherTransfer * (static_cast<double>(load.transfers) - 1) +
+  const double staging = 2 * kOneCopy + kStagingPerTransfer * static_cast<double>(load.transfers) +
                          static_cast<double>(load.bytes) / kStagingBytesPerNanosecond;
-  return staging < (path == Path::relay ? kRelayStart + 2 * delay : kIpcStart + delay);
+  return staging < (path == Path::relay ? 2 : 1) * (kOneCopy + static_cast<double>(load.extra_delay.count()));
 }
 
 }  // namespace

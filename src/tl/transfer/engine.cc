@@ -10,7 +10,7 @@ namespace {
 constexpr unsigned kMaxRounds = 64;
 
 // From here on, the GPU starts on a request while its user is still posting the rest.
-constexpr Load kWorthStartingEarly{.bytes = std::size_t{8} << 20, .transfers = 256};
+constexpr Load kWorthStartingEarly{.bytes = std::size_t{128} << 20, .transfers = 256};
 
 Transfer transfer_of(Transfer::Kind kind, const LocalBuffer& local, const RemoteBuffer& remote,
                      uct_completion_t* completion) {

@@ -111,7 +111,7 @@ class Initiator final : public Role {
   Queue<Transfer> finished_;
   Load load_;
   std::size_t busy_links_ = 0;
-  std::string last_refusal_;     // of a path
+  std::string last_refusal_;  // of a path
 };
 
 }  // namespace skua::transfer

@@ -108,7 +108,7 @@ class Interface : public ucx::Interface {
   bool stirred_ = false;                   // the engine or an endpoint may have work
   bool due_ = false;                       // work has come, or got on, since progress last found it stuck
   bool is_being_flushed_ = false;
-  bool flush_gave_up_ = false;             // waiting for transfers that have still not ended
+  bool flush_gave_up_ = false;  // waiting for transfers that have still not ended
 
   // While UCP has not enabled progress:
   bool worked_lately_ = false;

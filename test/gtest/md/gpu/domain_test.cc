@@ -290,15 +290,17 @@ TEST_P(CopyTransport, CopiesBetweenAnyTwoKindsOfUnregisteredMemory) {
   }
 }
 
-TEST_P(CopyTransport, AFailedCopyIsReportedAndTheNextOneWorks) {
+TEST_P(CopyTransport, AFailedCopyIsMadeAnotherWayOrReportedAndTheNextOneWorks) {
   if (sim::control() == nullptr) GTEST_SKIP() << "only a simulated driver fails on demand";
   Buffer gpu(GetParam().plain, kMiB);
-  for (const char* rule : {"async:1", "cuMemcpyAsync:1,hsa_amd_memory_async_copy:1"}) {
+  constexpr const char* kEveryWay = "cuMemcpy*,hsa_amd_memory_async_copy,hsa_memory_copy";
+  for (const char* rule : {"async:1", "cuMemcpyAsync:1,hsa_amd_memory_async_copy:1", kEveryWay}) {
     gpu.fill(std::byte{0});
     sim::control()->fail(rule);
     ASSERT_EQ(put(host.data(), handle, gpu.data(), kMiB), UCS_INPROGRESS);
-    EXPECT_LT(wait(completion), UCS_OK) << rule;
+    EXPECT_EQ(wait(completion) == UCS_OK, rule != kEveryWay) << rule;
     sim::control()->fail("");
+    EXPECT_EQ(!gpu.check_pattern(1), rule != kEveryWay) << rule;
     ASSERT_EQ(put(host.data(), handle, gpu.data(), kMiB), UCS_INPROGRESS);
     EXPECT_EQ(wait(completion), UCS_OK) << rule;
     EXPECT_TRUE(intact(gpu.check_pattern(1)));

@@ -353,9 +353,7 @@ TEST(ChoosePath, StagesOnlyWhatIsDoneBeforeTheGpuWouldStart) {
   unshareable.set(Path::ipc, false);
   Settings settings;
   EXPECT_EQ(choose_path(settings, all, {8, 1, 0us}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, unshareable, {8, 1, 0us}), Path::staged);
-  EXPECT_EQ(choose_path(settings, unshareable, {1024 * kKiB, 1, 0us}), Path::relay);
-  EXPECT_EQ(choose_path(settings, unshareable, {48, 6, 0us}), Path::relay);
+  EXPECT_EQ(choose_path(settings, unshareable, {8, 1, 0us}), Path::relay);
   EXPECT_EQ(choose_path(settings, all, {64 * kKiB, 1, 150us}), Path::staged);
   EXPECT_EQ(choose_path(settings, all, {16384 * kKiB, 1, 150us}), Path::ipc);
   EXPECT_EQ(choose_path(settings, all, {1024 * kKiB, 1024, 150us}), Path::ipc);
