@@ -185,6 +185,11 @@ std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
 bool Initiator::start_mapped(Transfer& transfer) {
   const std::uintptr_t remote = transfer.remote + transfer.started;
   const auto import = mapper_.locate(*transfer.link, user_of(transfer), transfer.key.token(), remote);
+  // An older mapping is on its way out. That may take as long as a kernel, so any other path comes first.
+  if (!import && import.error().status == UCS_ERR_BUSY &&
+      !resources_.registry.settings().allows(Route::staged)) {
+    return false;
+  }
   if (!import) return fail(transfer, import.error(), true), true;
   if (*import == nullptr) return false;
 

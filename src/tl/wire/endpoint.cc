@@ -160,9 +160,6 @@ ucs_status_t Endpoint::stage_get_bcopy(uct_unpack_callback_t unpack, void* argum
 ucs_status_t Endpoint::start_atomic(unsigned opcode, transfer::Atomic atomic, void* result,
                                     std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
   if (opcode >= UCT_ATOMIC_OP_LAST) return UCS_ERR_UNSUPPORTED;
-  if (remote % atomic.size != 0) {
-    return log::report(skua::fail(UCS_ERR_INVALID_PARAM, "an atomic's address {:#x} is not aligned", remote));
-  }
   if (const ucs_status_t status = admit_connected(); status != UCS_OK) return status;
   atomic.operation = opcode;
   const ucs_status_t status =

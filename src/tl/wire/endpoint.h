@@ -73,7 +73,7 @@ class Endpoint : public ucx::Endpoint {
   Result<const md::Access*> access_to(const uct_iov_t& iov);
 
   // The staged half of a flush without UCT_FLUSH_FLAG_CANCEL: the wire's own half follows on UCS_OK.
-  ucs_status_t flush_staged(uct_completion_t* completion, unsigned flags = 0);
+  ucs_status_t flush_staged(uct_completion_t* completion, unsigned flags);
 
   // A flush with UCT_FLUSH_FLAG_CANCEL. The endpoint is then good only to be destroyed. It finds no
   // resources while the GPU is still copying for the endpoint.

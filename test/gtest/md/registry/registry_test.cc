@@ -6,6 +6,7 @@
 #include <uct/api/uct.h>
 #include <future>
 
+#include "base/ucx/memory_events.h"
 #include "gtest/support/log_capture.h"
 #include "gtest/support/model_hardware.h"
 
@@ -202,6 +203,19 @@ TEST_F(Registry, AChildsCleanUpLeavesItsParentsSweeperRunning) {
   registry->remove(&registration, false);
   for (int tenths = 0; tenths < 100 && nic.deregistrations == 0; ++tenths) usleep(100'000);
   EXPECT_EQ(nic.deregistrations, 1);
+}
+
+TEST_F(Registry, JoinsTheChunksOfABufferInUcpsCache) {
+  constexpr std::size_t kChunk = 8192;
+  const std::uintptr_t first = gpu.map(kChunk, md::MemoryKind::vmm);
+  gpu.map(kChunk, md::MemoryKind::vmm, first + kChunk);
+  const auto is_split = [&] { return ucx::is_split_in_cache(first + kChunk - 8, 16); };
+  is_split();  // makes the cache
+  ucx::abi::MemoryAttributes none{};
+  ucx::describe_memory({first, kChunk, UCS_MEMORY_TYPE_CUDA}, none);
+  ASSERT_TRUE(is_split());
+  ASSERT_TRUE(registry->key(add(first, kChunk), pointer(first + kChunk - 8), 16));
+  EXPECT_FALSE(is_split());
 }
 
 TEST_F(Registry, MakesRoomInAFullBar) {

@@ -262,6 +262,24 @@ TEST_F(Routes, FollowTheTargetsMemory) {
   EXPECT_EQ(LogCapture::claim(""), 0);
 }
 
+TEST_F(Routes, OneHostPoolServesAllInterfacesOfAWorker) {
+  const ScopedEnvironment merely_loaded("UCX_TLS", "all");
+  const ScopedEnvironment staged("UCX_SKUA_ROUTES", "staged");
+  RemoteRank other(Memory::cuda, kLength);
+  Guarded on_gpu(Memory::cuda, kLength);
+  Guarded on_host(Memory::host, kLength);
+  Rank own({.errors = UCP_ERR_HANDLING_MODE_NONE});
+  const Rank::Peer& peer = own.connect(other.card());
+  const std::uint64_t before = bytes_by("staged");
+  ASSERT_TRUE(works(own, peer, on_gpu, 1) && works(own, peer, on_host, 2));
+  ASSERT_EQ(bytes_by("staged") - before, 4 * kLength);
+  const auto is_pool = [](const std::filesystem::path& fd) {
+    std::error_code closed;
+    return read_symlink(fd, closed).string().find("skua-pool") != std::string::npos;
+  };
+  EXPECT_EQ(std::count_if(std::filesystem::directory_iterator("/proc/self/fd"), {}, is_pool), 1);
+}
+
 TEST_F(Routes, GpusAreMatchedByIdentityAndStageWithoutPeerAccess) {
   Guarded buffer(Memory::cuda, kLength);
   const ScopedEnvironment isolated("SKUA_SIM_NO_PEER_ACCESS", "all");

@@ -279,8 +279,10 @@ void check_atomics(UctPair& pair, Memory memory) {
   EXPECT_EQ(fetch(UCT_ATOMIC_OP_ADD, 0), 4);
   EXPECT_FALSE(words.check_fill(std::byte{0x0f}, 0, sizeof(Word)));
   EXPECT_FALSE(words.check_fill(std::byte{0x0f}, 2 * sizeof(Word), sizeof(Word)));
-  EXPECT_EQ(uct_ep_atomic64_post(endpoint, UCT_ATOMIC_OP_ADD, 1, address + 1, key), UCS_ERR_INVALID_PARAM);
-  EXPECT_EQ(LogCapture::claim("not aligned"), 1);
+  // UCP aborts if starting an atomic fails.
+  EXPECT_EQ(uct_ep_atomic32_post(endpoint, UCT_ATOMIC_OP_ADD, 1, address + 1, key), UCS_OK);
+  EXPECT_EQ(pair.flush(), UCS_ERR_INVALID_ADDR);
+  EXPECT_GE(LogCapture::claim("not aligned"), 1);
 }
 
 TEST_F(Transport, EveryAtomicWorksOnEveryMemory) {
