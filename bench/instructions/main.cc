@@ -14,8 +14,8 @@ namespace {
 
 using namespace skua::bench;
 
-constexpr int kWarmUp = 32;
-constexpr useconds_t kNap = 20000;
+constexpr int kWarmUp = 160;
+constexpr useconds_t kNap = 10000;
 constexpr int kMaxNaps = 5000;
 constexpr ucp_request_param_t kPlain{};
 

@@ -40,4 +40,13 @@ void Operation::signal(const Continuation& next_step) {
   bounce = nullptr;
 }
 
+// A short message takes the quick way only if an operation is idle.
+void OperationPool::grow() {
+  constexpr int kChunk = 64;
+  for (int i = 0; i < kChunk; ++i) {
+    Operation& added = all_.emplace_back();
+    give_back(added, added);
+  }
+}
+
 }  // namespace skua::rc

@@ -131,7 +131,8 @@ class OperationPool {
   Operation& take_idle() { return *std::exchange(idle_, idle_->next); }
 
   Operation& take(Channel* owner, Operation::Head head) {
-    Operation& operation = has_idle() ? take_idle() : all_.emplace_back();
+    if (!has_idle()) grow();
+    Operation& operation = take_idle();
     operation.owner = owner;
     operation.head = head;
     operation.own_piece.length = 0;
@@ -144,6 +145,8 @@ class OperationPool {
   }
 
  private:
+  void grow();
+
   Operation* idle_ = nullptr;
   std::deque<Operation> all_;
 };
