@@ -200,6 +200,7 @@ void add_control(uct_iface_ops_t& ops) {
   };
   ops.iface_event_arm = [](uct_iface_h interface, unsigned events) {
     const WorkerLock::Guard guard(self(interface).lock());
+    self(interface).stay_alert();
     // UCP aborts on any answer but "armed" and "busy".
     return guarded([&] { return self(interface).arm(events); }) == UCS_OK ? UCS_OK : UCS_ERR_BUSY;
   };
@@ -253,12 +254,25 @@ void Interface::keep_progressing(bool keep) {
   set_progress(0, 0);
 }
 
+unsigned Interface::run_progress_lazily(void* argument) noexcept {
+  constexpr std::uint64_t kAlertCalls = 8192;
+  constexpr std::uint64_t kCallsPerPoll = 16;
+  Interface& interface = *static_cast<Interface*>(argument);
+  const std::uint64_t idle = interface.idle_calls_.load(std::memory_order_relaxed) + 1;
+  interface.idle_calls_.store(idle, std::memory_order_relaxed);
+  if (idle > kAlertCalls && idle % kCallsPerPoll != 0 && interface.lock().is_free()) return 0;
+  const unsigned count = run_progress(argument);
+  if (count != 0) interface.stay_alert();
+  return count;
+}
+
 void Interface::set_progress(unsigned enable, unsigned disable) {
   const std::lock_guard lock(progress_mutex_);
   enabled_ = (enabled_ | enable) & ~disable;
   const bool wanted = (enabled_ != 0 && !only_when_kept_) || kept_;
   if (wanted && progress_id_ == UCS_CALLBACKQ_ID_NULL) {
-    progress_id_ = ucs_callbackq_add_safe(&worker->progress_q, run_progress, this);
+    progress_id_ =
+        ucs_callbackq_add_safe(&worker->progress_q, is_lazy_ ? run_progress_lazily : run_progress, this);
   } else if (!wanted && progress_id_ != UCS_CALLBACKQ_ID_NULL) {
     ucs_callbackq_remove_safe(&worker->progress_q, std::exchange(progress_id_, UCS_CALLBACKQ_ID_NULL));
   }

@@ -98,6 +98,9 @@ class Interface : public abi::Interface {
 
   WorkerLock& lock() const { return *lock_; }
 
+  // There is work, or may be soon: see poll_lazily().
+  void stay_alert() { idle_calls_.store(0, std::memory_order_relaxed); }
+
   // `attributes` holds the defaults.
   virtual void describe(uct_iface_attr_t& attributes) const = 0;
 
@@ -144,14 +147,20 @@ class Interface : public abi::Interface {
   // Has it not call progress() until then, whatever the user asks.
   void progress_only_when_kept() { only_when_kept_ = true; }
 
+  // For an interface that carries no host traffic, and should not slow that down: when it has been idle for
+  // long, most progress calls pass it by, until stay_alert() or a mark on its lock.
+  void poll_lazily() { is_lazy_ = true; }
+
   bool is_deferring() const { return deferred_ != nullptr; }
   void share_lock(WorkerLock& lock) { lock_ = &lock; }
 
  private:
+  static unsigned run_progress_lazily(void* argument) noexcept;
   void set_progress(unsigned enable, unsigned disable);
 
   WorkerLock* lock_ = &own_lock_;
   DeferredCalls* deferred_ = nullptr;
+  std::atomic<std::uint64_t> idle_calls_ = 0;
   WorkerLock own_lock_;
   uct_error_handler_t on_failure_ = nullptr;
   void* on_failure_argument_ = nullptr;
@@ -159,6 +168,7 @@ class Interface : public abi::Interface {
   std::atomic<unsigned> enabled_ = 0;
   bool kept_ = false;
   bool only_when_kept_ = false;
+  bool is_lazy_ = false;
   int progress_id_ = UCS_CALLBACKQ_ID_NULL;
 };
 

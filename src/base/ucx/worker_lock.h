@@ -37,6 +37,7 @@ class WorkerLock {
   bool try_take(State from) {
     return word_.compare_exchange_strong(from, this_thread(), std::memory_order_acquire);
   }
+  bool is_free() const { return word_.load(std::memory_order_relaxed) == kFree; }
   void leave(State state) { word_.store(state, std::memory_order_release); }
 
   // Gives what it found. If another thread holds the lock, asks that one to step back instead.

@@ -65,6 +65,9 @@ struct CopyScheduler::Lane {
   const Batching& batching(const CopyJob& first) const {
     return kind != Kind::within_gpus ? kOverPcie : first.is_pipelined ? kRelayed : kMapped;
   }
+  bool serves(const Allocation& user) const {
+    return destination.context == user.context && destination.runtime == user.runtime;
+  }
   bool is_idle() const { return waiting.empty() && running.empty() && suspects.empty(); }
 
   // Of a batch that found the lane idle. Only a poll that finds it running counts: a late one is the
@@ -134,8 +137,7 @@ void CopyScheduler::enqueue(Lane& lane, CopyJob& job) {
 CopyScheduler::Lane* CopyScheduler::lane_for(Kind kind, const Allocation& destination,
                                              const Allocation& source) {
   for (const auto& lane : lanes_) {
-    if (lane->kind == kind && lane->destination.context == destination.context &&
-        lane->source.context == source.context && lane->destination.runtime == destination.runtime) {
+    if (lane->kind == kind && lane->serves(destination) && lane->source.context == source.context) {
       return lane.get();
     }
   }
@@ -303,11 +305,18 @@ std::chrono::nanoseconds CopyScheduler::extra_delay_within(const Allocation& use
   Clock::duration within{};
   Clock::duration staging{};
   for (const auto& lane : lanes_) {
-    if (lane->destination.context != user.context || lane->destination.runtime != user.runtime) continue;
+    if (!lane->serves(user)) continue;
     Clock::duration& longest = lane->kind == Kind::within_gpus ? within : staging;
     longest = std::max(longest, lane->delay.expected());
   }
   return std::max(within - staging, Clock::duration());
+}
+
+void CopyScheduler::add_detour(const Allocation& user, std::chrono::nanoseconds extra) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& lane : lanes_) {
+    if (lane->kind == Kind::within_gpus && lane->serves(user)) lane->delay.add_detour(extra);
+  }
 }
 
 void CopyScheduler::poll_all() {

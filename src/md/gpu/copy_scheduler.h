@@ -64,6 +64,9 @@ class CopyScheduler {
   // Of copies within `user`'s GPU, beyond that of staging there and back.
   std::chrono::nanoseconds extra_delay_within(const Allocation& user) const;
 
+  // Staging has taken `extra` more than such a copy would on a free GPU.
+  void add_detour(const Allocation& user, std::chrono::nanoseconds extra);
+
   // Has every scheduler of the process notice its finished copies, so that their leases come back. Any
   // thread may call.
   static void poll_all();

@@ -19,22 +19,28 @@ class QueueingDelay {
     // A few slow batches are noise, and one quick batch earns another try at once.
     delay_ = waited < kNegligible ? Clock::duration() : sorted[kQuickSamplesIgnored];
     if (delay_ < kNegligible) delay_ = {};
-    stale_at_ = now + kDelaysBetweenTries * delay_;
+    stale_at_ = now + kLongestTrust;
+    detours_ = {};
   }
 
-  // Zero when the last measurement is old, so that a batch is sent to take a new one.
+  // Time that was spent on a slower way to avoid the delay.
+  void add_detour(Clock::duration extra) { detours_ += extra; }
+
+  // Zero when the last measurement is old or has cost much, so that a batch is sent to take a new one.
   Clock::duration expected() const {
-    return delay_ == Clock::duration() || Clock::now() >= stale_at_ ? Clock::duration() : delay_;
+    return detours_ >= kDelaysBetweenTries * delay_ || Clock::now() >= stale_at_ ? Clock::duration() : delay_;
   }
 
  private:
   static constexpr std::chrono::microseconds kNegligible{30};
   static constexpr std::size_t kQuickSamplesIgnored = 4;
-  static constexpr int kDelaysBetweenTries = 100;
+  static constexpr int kDelaysBetweenTries = 50;
+  static constexpr std::chrono::seconds kLongestTrust{1};
 
   std::array<Clock::duration, 8> samples_{};
   std::size_t next_ = 0;
   Clock::duration delay_{};
+  Clock::duration detours_{};
   Clock::time_point stale_at_;
 };
 

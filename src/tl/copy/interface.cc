@@ -72,6 +72,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_sto
       id_(unique_id(this)),
       outranks_stock_(outranks_stock),
       never_ready_(std::move(never_ready)) {
+  poll_lazily();
   // Progress starts with the first queued copy, so that a job on host memory pays nothing for it.
   ops.iface_progress_enable = [](uct_iface_h, unsigned) {};
 }
@@ -185,6 +186,7 @@ Interface::Operation* Interface::queue(const Ends& ends, const md::Copy& copy, u
   if (started_ == 0) keep_progressing(true);
   operation.number = started_++;
   ++unfinished_;
+  stay_alert();
   if (starts_now) copies_.submit(false);
   return &operation;
 }
@@ -198,6 +200,7 @@ void Interface::drain() {
 
 unsigned Interface::progress() {
   if (unfinished_ == 0) return 0;
+  stay_alert();
   for (Queue<md::CopyJob> jobs = copies_.collect(); !jobs.empty();) finished_.push(jobs.pop());
   copies_.submit(false);
   unsigned completed = 0;

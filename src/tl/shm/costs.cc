@@ -23,6 +23,9 @@ constexpr ucx::Costs kStagedAlike  { 150e-9,          0,         0,  180e-9, { 4
 constexpr ucx::Costs kGpuToGpu     { 300e-9,          0,         0, 5.95e-6, {4e12,    0}};
 // clang-format on
 
+// For memory that is known to be relayed: a blocking send then stays eager while it fits one segment.
+constexpr double kRelayLatency = 1.2e-6;
+
 // For each side that stages. As the copy transport's, or UCP would go by way of that.
 constexpr double kStagingLatency = 6e-6;
 
@@ -60,7 +63,11 @@ ucx::Costs costs_of(const wire::Offer& offer, const Settings& settings, const uc
   ucx::Costs costs = kBuffered;
   if (operation == Operation::put_zcopy || operation == Operation::get_zcopy ||
       operation == Operation::last) {
-    if (alike && shares_gpu_memory(settings)) return kGpuToGpu;
+    if (alike && shares_gpu_memory(settings)) {
+      costs = kGpuToGpu;
+      if (question.local_type == UCS_MEMORY_TYPE_CUDA_MANAGED) costs.latency += kRelayLatency;
+      return costs;
+    }
     costs = alike ? kStagedAlike : gpus != 0 ? kStaged : kHostZcopy;
   }
   costs.latency += gpus * kStagingLatency;

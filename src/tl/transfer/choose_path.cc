@@ -17,6 +17,12 @@ bool staging_beats(Path path, const Load& load) {
 
 }  // namespace
 
+std::chrono::nanoseconds cost_of_staging(std::size_t length, const Load& load) {
+  return std::chrono::nanoseconds(
+      static_cast<long>(kOneCopy / static_cast<double>(load.transfers) + kStagingPerTransfer +
+                        static_cast<double>(length) / kStagingBytesPerNanosecond));
+}
+
 std::optional<Path> choose_path(const Settings& settings, Paths possible, const Load& load) {
   for (const Route route : settings.routes) {
     if (route != Route::ipc && route != Route::relay && route != Route::staged) continue;

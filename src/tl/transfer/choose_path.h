@@ -31,6 +31,9 @@ struct Load {
   std::chrono::nanoseconds extra_delay{};  // of a copy within the GPU, beyond that of staging
 };
 
+// What staging one of the transfers of `load` takes beyond a copy within a free GPU.
+std::chrono::nanoseconds cost_of_staging(std::size_t length, const Load& load);
+
 // The fastest of the `possible` paths that the settings allow.
 std::optional<Path> choose_path(const Settings& settings, Paths possible, const Load& load);
 

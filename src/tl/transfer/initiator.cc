@@ -143,6 +143,9 @@ bool Initiator::plan(Transfer& transfer) {
          false);
     return true;
   }
+  if (transfer.path == Path::staged && (possible.has(Path::ipc) || possible.has(Path::relay))) {
+    resources_.copies.add_detour(user, cost_of_staging(transfer.length, load_));
+  }
   const Result<> opened = transfer.path == Path::relay ? relay_.open_for(user)
                           : transfer.path == Path::ipc || goes_without_pool(transfer)
                               ? Result<>()

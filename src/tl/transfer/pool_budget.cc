@@ -18,7 +18,7 @@ std::size_t room_of(std::size_t length) { return length == 0 ? 0 : PoolAllocator
 std::optional<PoolBudget::Block> PoolBudget::take(std::size_t& link_bytes, std::size_t busy_links,
                                                   std::size_t length, bool divisible) {
   const std::size_t free = std::min(allocator_.free_bytes(), limit_ - held_);
-  const std::size_t even = busy_links > 1 ? free / busy_links : free;
+  const std::size_t even = busy_links > 1 ? free / busy_links : std::max(free, for_lone_link_);
   const std::size_t share = even > link_bytes ? even - link_bytes : 0;
 
   // A link that holds some of the pool waits for a worthwhile block, and one that holds none takes any.

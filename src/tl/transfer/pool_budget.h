@@ -21,7 +21,9 @@ class PoolBudget {
     void shrink(std::size_t kept);
   };
 
-  PoolBudget(PoolAllocator& allocator, std::size_t limit) : allocator_(allocator), limit_(limit) {}
+  // A link that is alone may hold `for_lone_link` bytes, where that is more than its fair share.
+  PoolBudget(PoolAllocator& allocator, std::size_t limit, std::size_t for_lone_link = 0)
+      : allocator_(allocator), limit_(limit), for_lone_link_(for_lone_link) {}
 
   std::size_t limit() const { return limit_; }
 
@@ -32,6 +34,7 @@ class PoolBudget {
  private:
   PoolAllocator& allocator_;
   std::size_t limit_;
+  std::size_t for_lone_link_;
   std::size_t held_ = 0;
 };
 

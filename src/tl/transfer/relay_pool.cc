@@ -53,7 +53,8 @@ Result<> RelayPool::allocate(const md::Allocation& user) {
   allocation_ = access->allocation;
   allocation_.base = memory_->address;
   token_ = key->token();
-  budget_.emplace(allocator_.emplace(size), size);
+  // On a time-sliced GPU, what one link may hold is all that moves in a pair of slices.
+  budget_.emplace(allocator_.emplace(size), size, size - size / 16);
   return {};
 }
 

@@ -34,6 +34,7 @@ Interface::Interface(const ucx::InterfaceArguments& arguments, const uct_iface_o
   share_lock(shared_->lock());
   // Until there is a connection the responder listens, and a job on host memory pays nothing for this wire.
   if (shared_->has_responder()) progress_only_when_kept();
+  if (shared_->has_responder() && !domain().carries_host()) poll_lazily();
 }
 
 void Interface::activate() {
@@ -81,6 +82,7 @@ bool Interface::arm_responder() {
 unsigned Interface::follow_up(unsigned count) {
   stirred_ = engine_.has_work() || !attention_.empty();
   if (stirred_) {
+    stay_alert();
     due_ = false;
     count += engine_.progress();
     flush_gave_up_ &= engine_.has_transfers();
@@ -176,6 +178,7 @@ void Interface::shut_down() {
 transfer::Engine& Interface::engine_for(Endpoint& endpoint) {
   if (!endpoint.has_staged_) endpoint.has_staged_ = staging_.insert(&endpoint).second;
   due_ = true;
+  stay_alert();
   shared_->wake_responder();
   return engine();
 }
@@ -184,6 +187,7 @@ void Interface::forget_staging(Endpoint& endpoint) { staging_.erase(&endpoint); 
 
 void Interface::attend_to(Endpoint& endpoint) {
   due_ = stirred_ = true;
+  stay_alert();
   if (endpoint.listed_) return;
   attention_.push_back(&endpoint);
   endpoint.listed_ = true;

@@ -372,6 +372,10 @@ TEST(QueueingDelay, FollowsASteadyDelayButNotAnOutlierAndGrowsStale) {
   EXPECT_EQ(delay.expected(), 0us);
   for (int i = 0; i < 8; ++i) delay.record(150us, later);
   EXPECT_EQ(delay.expected(), 150us);
+  delay.add_detour(1ms);
+  EXPECT_EQ(delay.expected(), 150us);
+  delay.add_detour(10ms);
+  EXPECT_EQ(delay.expected(), 0us);
   delay.record(2us, later);
   EXPECT_EQ(delay.expected(), 0us);
   delay.record(150us, later - 2h);
