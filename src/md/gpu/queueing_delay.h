@@ -4,6 +4,7 @@
 #include <array>
 #include <chrono>
 #include <cstddef>
+#include <numeric>
 
 namespace skua::md {
 
@@ -13,11 +14,14 @@ class QueueingDelay {
   using Clock = std::chrono::steady_clock;
 
   void record(Clock::duration waited, Clock::time_point now) {
+    // While a new measurement is wanted, each quick batch earns another try.
+    const bool tries_again = waited < kNegligible && expected(now) == Clock::duration();
     samples_[next_++ % samples_.size()] = waited;
+    // A mean, since two ranks that take turns wait for every other batch. The few slowest are noise.
     auto sorted = samples_;
     std::ranges::sort(sorted);
-    // A few slow batches are noise, and one quick batch earns another try at once.
-    delay_ = waited < kNegligible ? Clock::duration() : sorted[kQuickSamplesIgnored];
+    std::fill(sorted.end() - kOutliers, sorted.end(), sorted[sorted.size() - kOutliers - 1]);
+    delay_ = tries_again ? Clock::duration() : std::reduce(sorted.begin(), sorted.end()) / std::ssize(sorted);
     if (delay_ < kNegligible) delay_ = {};
     stale_at_ = now + kLongestTrust;
     detours_ = {};
@@ -27,13 +31,15 @@ class QueueingDelay {
   void add_detour(Clock::duration extra) { detours_ += extra; }
 
   // Zero when the last measurement is old or has cost much, so that a batch is sent to take a new one.
-  Clock::duration expected() const {
-    return detours_ >= kDelaysBetweenTries * delay_ || Clock::now() >= stale_at_ ? Clock::duration() : delay_;
-  }
+  Clock::duration expected() const { return delay_ == Clock::duration() ? delay_ : expected(Clock::now()); }
 
  private:
+  Clock::duration expected(Clock::time_point now) const {
+    return detours_ >= kDelaysBetweenTries * delay_ || now >= stale_at_ ? Clock::duration() : delay_;
+  }
+
   static constexpr std::chrono::microseconds kNegligible{30};
-  static constexpr std::size_t kQuickSamplesIgnored = 4;
+  static constexpr int kOutliers = 3;
   static constexpr int kDelaysBetweenTries = 50;
   static constexpr std::chrono::seconds kLongestTrust{1};
 

@@ -378,6 +378,8 @@ TEST(QueueingDelay, FollowsASteadyDelayButNotAnOutlierAndGrowsStale) {
   EXPECT_EQ(delay.expected(), 0us);
   delay.record(2us, later);
   EXPECT_EQ(delay.expected(), 0us);
+  for (int i = 0; i < 16; ++i) delay.record(i % 2 == 0 ? 200us : 0us, later);
+  EXPECT_EQ(delay.expected(), 100us);
   delay.record(150us, later - 2h);
   EXPECT_EQ(delay.expected(), 0us);
 }
