@@ -42,8 +42,9 @@ Result<std::vector<Path>> PortAddress::paths_to(const PortAddress& peer) const {
     }
   }
   // Link-local packets bypass the site's VLANs and routes, so they come last.
-  std::ranges::stable_partition(
-      paths, [](const Path& path) { return host::kind_of(path.source) != host::GidKind::link_local; });
+  std::stable_partition(paths.begin(), paths.end(), [](const Path& path) {
+    return host::kind_of(path.source) != host::GidKind::link_local;
+  });
   if (paths.empty()) return apart(network == Network::infiniband ? "subnets" : "versions or scopes of IP");
   return paths;
 }

@@ -19,7 +19,7 @@ struct Path {
   host::GidAddress destination{};
   std::uint16_t lid = 0;  // the peer's
 
-  auto operator<=>(const Path&) const = default;
+  auto operator<=>(const Path&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 struct PortAddress {

@@ -131,7 +131,7 @@ class Connection {
   void take_quota_back();
   void count_short_messages(int count);
   OperationList* next_list();
-  bool prepare(Operation& operation, Request& request);
+  bool prepare(Operation& operation, Request& made);
   bool name_remote(Operation& operation, ibv_send_wr& request);
   Result<int> name_local(Operation& operation, std::span<ibv_sge> pieces);
   void finish(Operation& last);

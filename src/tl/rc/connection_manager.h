@@ -76,7 +76,7 @@ class ConnectionManager {
     InterfaceId peer;
     std::uint8_t flow;
 
-    auto operator<=>(const Key&) const = default;
+    auto operator<=>(const Key&) const = default;  // NOLINT(modernize-use-nullptr)
   };
 
   struct Candidate {

@@ -36,7 +36,7 @@ struct InterfaceId {
   std::uint64_t worker = 0;  // random, so a restarted process is another peer
   std::uint8_t index = 0;
 
-  auto operator<=>(const InterfaceId&) const = default;
+  auto operator<=>(const InterfaceId&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 // It has no header: with UCP's own fields it must fit the 54 bytes of an RDMA connection request.

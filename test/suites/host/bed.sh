@@ -23,7 +23,7 @@ refused() { # PATTERN COMMAND...
 for setting in FAIL=cuInit:0 FAIL=cuInit=x NO_GDR=9 BAR_BYTES=1.5M CUDA_GPUS=-1; do
     check "SKUA_SIM_$setting is refused" refused "SKUA_SIM_${setting%%=*} cannot be" one_test "SKUA_SIM_$setting"
 done
-check "with-build refuses an unknown vendor" refused 'takes cuda and rocm' with_build --sim intel true
+check "with-build refuses an unknown vendor" refused 'takes cuda, rocm and kfd' with_build --sim intel true
 check "rdma-vm refuses a bad number" refused 'not a positive number' "$top/contrib/rdma-vm" -t 0 -- true
 
 nested() {

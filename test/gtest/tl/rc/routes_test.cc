@@ -76,6 +76,7 @@ TEST_F(Routes, WithoutStagingARefusedBufferFailsWithTheCauseAndOthersGoOn) {
   EXPECT_GE(LogCapture::claim("[pool-memory]"), 1);
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::cuda_pool), UCS_ERR_UNSUPPORTED);
   EXPECT_GE(LogCapture::claim("leaves out staged"), 1);
+  EXPECT_EQ(ends.flush(), UCS_ERR_UNSUPPORTED);
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::rocm), UCS_OK);
 }
 

@@ -203,7 +203,8 @@ TEST_F(Transport, AStagedTargetRefusesWhatWasNotRegistered) {
   EXPECT_EQ(put(from, remote.address(), b->add(remote, UCT_MD_MEM_ACCESS_REMOTE_GET).key), UCS_ERR_REJECTED);
   b->remove(whole.iov.memh);
   EXPECT_EQ(get(from, remote.address(), whole.key), UCS_ERR_INVALID_ADDR);
-  EXPECT_EQ(insist([&] { return uct_ep_flush(endpoint, UCT_FLUSH_FLAG_REMOTE, nullptr); }), UCS_OK);
+  EXPECT_EQ(finish([&](Completion* done) { return uct_ep_flush(endpoint, UCT_FLUSH_FLAG_REMOTE, done); }),
+            UCS_OK);
   EXPECT_EQ(flush(), UCS_ERR_INVALID_ADDR);
   insist([&] { return uct_ep_put_short(endpoint, local.data(), 8, remote.address(), whole.key); });
   EXPECT_EQ(flush(), UCS_ERR_INVALID_ADDR);
