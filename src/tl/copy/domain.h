@@ -13,8 +13,6 @@ class Domain final : public md::GpuDomain {
   ucs_status_t query_memory(const void* address, std::size_t length,
                             ucx::abi::MemoryAttributes& attributes) override;
 
-  StockPeerWatch& watch() { return watch_; }
-
  private:
   StockPeerWatch watch_;
 };

@@ -59,18 +59,19 @@ Result<> relay_through_host(const Interface::Transfer& transfer, const md::Alloc
 }  // namespace
 
 Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArguments& arguments,
-                                                        bool outranks_stock) {
+                                                        bool outranks_stock, StockPeerWatch& watch) {
   FileDescriptor never_ready(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   if (!never_ready) return system_failure("eventfd", errno);
   return std::unique_ptr<ucx::Interface>(
-      std::make_unique<Interface>(arguments, outranks_stock, std::move(never_ready)));
+      std::make_unique<Interface>(arguments, outranks_stock, watch, std::move(never_ready)));
 }
 
-Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock,
+Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock, StockPeerWatch& watch,
                      FileDescriptor never_ready)
     : ucx::Interface(arguments, ucx::endpoint_operations<Endpoint>()),
       id_(unique_id(this)),
       outranks_stock_(outranks_stock),
+      watch_(watch),
       never_ready_(std::move(never_ready)) {
   poll_lazily();
   // Progress starts with the first queued copy, so that a job on host memory pays nothing for it.

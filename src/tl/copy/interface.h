@@ -8,7 +8,7 @@
 #include "base/ucx/interface.h"
 #include "md/gpu/copy_scheduler.h"
 #include "md/gpu/host_registration.h"
-#include "tl/copy/domain.h"
+#include "tl/copy/stock_peer_watch.h"
 
 namespace skua::tl::copy {
 
@@ -23,10 +23,11 @@ class Interface final : public ucx::Interface {
   };
 
   static Result<std::unique_ptr<ucx::Interface>> open(const ucx::InterfaceArguments& arguments,
-                                                      bool outranks_stock);
-  Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock, FileDescriptor never_ready);
+                                                      bool outranks_stock, StockPeerWatch& watch);
+  Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock, StockPeerWatch& watch,
+            FileDescriptor never_ready);
 
-  StockPeerWatch& watch() const { return static_cast<Domain*>(md)->watch(); }
+  StockPeerWatch& watch() const { return watch_; }
   ucs_status_t copy_now(const Transfer& transfer);
   ucs_status_t start_copy(const Transfer& transfer, uct_completion_t* completion);
   ucs_status_t flush_then(uct_completion_t* completion);
@@ -71,6 +72,7 @@ class Interface final : public ucx::Interface {
 
   std::uint64_t id_;
   bool outranks_stock_;
+  StockPeerWatch& watch_;
   FileDescriptor never_ready_;
   Recycler<Operation> operations_;
   md::CopyScheduler copies_;

@@ -12,7 +12,7 @@ Domain::Domain(const md::Vendor& vendor, const Settings& settings)
       watch_(vendor.outranks_stock || settings.under_run ? nullptr : vendor.name) {}
 
 Result<std::unique_ptr<ucx::Interface>> Domain::open_interface(const ucx::InterfaceArguments& arguments) {
-  return Interface::open(arguments, outranks_stock());
+  return Interface::open(arguments, outranks_stock(), watch_);
 }
 
 ucs_status_t Domain::query_memory(const void* address, std::size_t length,

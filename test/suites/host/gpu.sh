@@ -35,7 +35,9 @@ SKUA_SIM_CUDA_VERSION=11040 check_gtest "an old CUDA driver's contexts" \
 with_large_pages() { LD_PRELOAD=$sim/liblargepages.so ASAN_OPTIONS=verify_asan_link_order=0:${ASAN_OPTIONS-} "$@"; }
 check_gtest "exports with 64 KiB pages" \
     with_large_pages with_build --sim cuda,rocm "$build/gpu_test" --gtest_filter='*Exports*:*Dmabuf*/cuda'
-UCX_TLS=skua_shm,skua_cuda,skua_rocm check "transfers with 64 KiB pages" with_large_pages transfer cuda rocm
+UCX_TLS=skua_shm,skua_cuda,skua_rocm UCX_SKUA_ROUTES=staged check "staging with 64 KiB pages" \
+    with_large_pages transfer cuda rocm
+UCX_TLS=skua_shm,skua_cuda check "ipc and relay with 64 KiB pages" with_large_pages transfer cuda cuda-pool
 
 cache_is() { # SETTING WITH_BUILD_OPTION...
     UCX_LOG_LEVEL=diag with_build "${@:2}" ucx_info -p -u t >"$scratch/log" 2>&1

@@ -131,7 +131,7 @@ class RivalDomain : public md::GpuDomain {
   std::vector<ucx::TransportDevice> devices() const override { return {{"cuda", UCT_DEVICE_TYPE_ACC}}; }
 
   Result<std::unique_ptr<ucx::Interface>> open_interface(const ucx::InterfaceArguments& arguments) override {
-    auto interface = tl::copy::Interface::open(arguments, true);
+    auto interface = tl::copy::Interface::open(arguments, true, watch_);
     static const auto query = (*interface)->ops.iface_query;
     (*interface)->ops.iface_query = [](uct_iface_h self, uct_iface_attr_t* attributes) {
       const ucs_status_t status = query(self, attributes);
@@ -141,6 +141,9 @@ class RivalDomain : public md::GpuDomain {
     };
     return interface;
   }
+
+ private:
+  tl::copy::StockPeerWatch watch_{nullptr};
 };
 
 using CudaUcp = GpuTest;
