@@ -16,7 +16,7 @@ namespace skua::info {
 void try_zero_copy(Trial& trial, const md::Pairing& pairing, const NicPort& port, bool move_bytes,
                    const Announce& announce);
 
-// Puts from one GPU buffer to another through UCP and skua's staging engine, and times that.
+// Puts from one GPU buffer to another through UCP and skua's transfer engine, and times that.
 void try_staged(Trial& trial, const Announce& announce);
 
 // Gets and puts between this process and a second one, for each trial that `next` gives, up to one that dies.
