@@ -91,7 +91,7 @@ struct CopyScheduler::Lane {
   std::uint64_t submitted = 0;
   std::uint64_t finished = 0;
   std::optional<Timing> timing = {};
-  QueueingDelay delay = {};
+  QueueingDelay delay{kind == Kind::within_gpus};
   std::string last_error = {};
 };
 
@@ -191,6 +191,7 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
                                  std::size_t most_bytes) {
   Queue<CopyJob> jobs;
   std::size_t bytes = 0;
+  bool crosses_gpus = false;
   batch_.clear();
   while (!from.empty() && jobs.size() < most_copies && bytes < most_bytes) {
     CopyJob& job = from.pop();
@@ -200,6 +201,7 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
       continue;
     }
     bytes += job.copy.length;
+    crosses_gpus |= job.crosses_gpus;
     batch_.push_back(job.copy);
     jobs.push(job);
   }
@@ -215,8 +217,8 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
   if (!started) return recover(lane, jobs, started.error());
 
   if (lane.running.empty()) {
-    const auto moving =
-        static_cast<long>(static_cast<double>(bytes) / lane.batching(jobs.front()).bytes_per_microsecond);
+    const Batching& link = crosses_gpus ? kOverPcie : lane.batching(jobs.front());
+    const auto moving = static_cast<long>(static_cast<double>(bytes) / link.bytes_per_microsecond);
     const Clock::time_point due = Clock::now() + std::chrono::microseconds(moving);
     lane.timing = {due, due};
   }

@@ -28,6 +28,7 @@ class CopyJob {
   Copy copy{};
   const Allocation* user = nullptr;  // of the GPU buffer; between two, of the one whose context copies
   bool is_pipelined = false;         // another copy within GPUs waits for this one
+  bool crosses_gpus = false;         // and so may be no faster than PCIe
   ucs_status_t status = UCS_OK;      // UCS_ERR_INVALID_ADDR where a lease was refused or lost
 
  private:

@@ -13,16 +13,28 @@ class QueueingDelay {
  public:
   using Clock = std::chrono::steady_clock;
 
+  // For batches that have another way to go, whose cost is reported to add_detour().
+  static constexpr bool kHasDetour = true;
+
+  QueueingDelay() = default;
+  explicit QueueingDelay(bool has_detour) : has_detour_(has_detour) {}
+
   void record(Clock::duration waited, Clock::time_point now) {
     // While a new measurement is wanted, each quick batch earns another try.
     const bool tries_again = waited < kNegligible && expected(now) == Clock::duration();
-    samples_[next_++ % samples_.size()] = waited;
+    samples_[next_++ % samples_.size()] = std::max(waited, Clock::duration());
     // A mean, since two ranks that take turns wait for every other batch. The few slowest are noise.
     auto sorted = samples_;
     std::ranges::sort(sorted);
     std::fill(sorted.end() - kOutliers, sorted.end(), sorted[sorted.size() - kOutliers - 1]);
     delay_ = tries_again ? Clock::duration() : std::reduce(sorted.begin(), sorted.end()) / std::ssize(sorted);
     if (delay_ < kNegligible) delay_ = {};
+    detour_budget_ = kDelaysBetweenTries * delay_;
+    // A long wait is too dear to repeat until it shows in the mean. If it was noise, this doubles its cost.
+    if (has_detour_ && delay_ == Clock::duration() && waited >= kLongWait) {
+      delay_ = waited;
+      detour_budget_ = std::reduce(samples_.begin(), samples_.end());
+    }
     stale_at_ = now + kLongestTrust;
     detours_ = {};
   }
@@ -35,18 +47,21 @@ class QueueingDelay {
 
  private:
   Clock::duration expected(Clock::time_point now) const {
-    return detours_ >= kDelaysBetweenTries * delay_ || now >= stale_at_ ? Clock::duration() : delay_;
+    return detours_ >= detour_budget_ || now >= stale_at_ ? Clock::duration() : delay_;
   }
 
   static constexpr std::chrono::microseconds kNegligible{30};
+  static constexpr std::chrono::microseconds kLongWait{400};
   static constexpr int kOutliers = 3;
   static constexpr int kDelaysBetweenTries = 50;
   static constexpr std::chrono::seconds kLongestTrust{1};
 
+  bool has_detour_ = false;
   std::array<Clock::duration, 8> samples_{};
   std::size_t next_ = 0;
   Clock::duration delay_{};
   Clock::duration detours_{};
+  Clock::duration detour_budget_{};
   Clock::time_point stale_at_;
 };
 

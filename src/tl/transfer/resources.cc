@@ -41,6 +41,9 @@ Result<> Resources::copy_within_gpus(Fragment& fragment, const md::Allocation& u
   const md::Allocation& other =
       fragment.import != nullptr && fragment.import->own ? *fragment.import->own : user;
   fragment.user = &user;
+  fragment.crosses_gpus =
+      fragment.import != nullptr &&
+      fragment.import->owner->key(fragment.import_token).device != user.runtime->devices()[user.device].id;
   fragment.copy = {nullptr, sends ? fragment.address : other_end, sends ? other_end : fragment.address,
                    fragment.length};
   if (!copies.add_within_gpus(fragment, sends ? other : user, sends ? user : other)) {

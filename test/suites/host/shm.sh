@@ -33,7 +33,7 @@ check "the least host pool carries every test" least_pool staged
 check "the least relay pool carries every test" least_pool relay,staged
 check "sleeping workers carry every test" chosen -t all -m cuda -s 8,3000001 -E sleep
 
-summary() { UCX_SKUA_STATS=y chosen -t ucp_put_bw -m cuda -s 1000; }
+summary() { UCX_SKUA_STATS=y UCX_SKUA_ROUTES=ipc chosen -t ucp_put_bw -m cuda -s 1000; }
 check_output "the summary counts by route" 'skua bytes: dmabuf=0 peermem=0 staged=0 host=[0-9]+ ipc=3000 relay=0$' summary
 
 no_staging() { UCX_SKUA_ROUTES=dmabuf chosen -t "$1" -m cuda -s 1M; }
@@ -41,14 +41,15 @@ for test in tag_bw ucp_put_bw ucp_get; do
     check_fails "$test without the staged route names the cause" 'leaves out staged' no_staging $test
 done
 
-check_output "merely loaded, it takes the GPU traffic" '"staged":0,"host":0,"ipc":3145728' transfer -t tag_bw -m cuda -s 1M
+# One message: the route of a second depends on how long the simulated GPU took.
+check_output "merely loaded, it takes the GPU traffic" '"staged":0,"host":0,"ipc":1048576' transfer -t tag_bw -m cuda -s 1M -n 1
 host_traffic() {
     transfer -t all -m host -s 8,1M >"$scratch/rows"
     (($(grep -c '"staged":0,"host":0,"ipc":0,"relay":0}' "$scratch/rows") == 14))
 }
 check "merely loaded, it takes no host traffic" host_traffic
-beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M; }
-check_output "chosen beside sm, it takes the GPU traffic" '"ipc":3145728' beside_sm
+beside_sm() { UCX_TLS=sm,skua_shm,skua_cuda transfer -t tag_bw -m cuda -s 1M -n 1; }
+check_output "chosen beside sm, it takes the GPU traffic" '"ipc":1048576' beside_sm
 
 # UCX's own cuda_cpy loads once it finds NVML, and has UCP register a buffer's first VMM chunk only.
 after_cuda_cpy() {

@@ -384,6 +384,59 @@ TEST(QueueingDelay, FollowsASteadyDelayButNotAnOutlierAndGrowsStale) {
   EXPECT_EQ(delay.expected(), 0us);
 }
 
+TEST(QueueingDelay, HeedsOneLongWaitUntilAvoidingItHasCostAsMuch) {
+  using namespace std::chrono_literals;
+  const auto later = md::QueueingDelay::Clock::now() + 1h;
+  md::QueueingDelay delay(md::QueueingDelay::kHasDetour);
+  delay.record(-20ms, later);  // done long before it was due
+  delay.record(150us, later);
+  EXPECT_EQ(delay.expected(), 0us);
+  delay.record(1ms, later);
+  delay.add_detour(1ms);
+  EXPECT_EQ(delay.expected(), 1ms);
+  delay.add_detour(200us);
+  EXPECT_EQ(delay.expected(), 0us);
+  delay.record(1ms, later);
+  delay.add_detour(2ms);
+  EXPECT_EQ(delay.expected(), 1ms);
+  delay.record(2us, later);
+  EXPECT_EQ(delay.expected(), 0us);
+}
+
+// The copies that a short put takes, after a long one ran at 40 GB/s. Empty if this thread was held up.
+std::optional<std::size_t> copies_after_a_long_put(bool to_another_gpu) {
+  using namespace std::chrono_literals;
+  using Clock = std::chrono::steady_clock;
+  std::deque<Operation> puts;
+  ModelNetwork network(Route::ipc, 1);
+  ModelNode& near = network.add_node(1024 * kKiB);
+  ModelLink& link = network.connect(near, network.add_node(1024 * kKiB));
+  Operation& large = puts.emplace_back(link, Form::put, Place::gpu, Place::gpu, 50'000'000);
+  Operation& small = puts.emplace_back(link, Form::put, Place::gpu, Place::gpu, 1000);
+  large.completion.then = [] {};  // checking its bytes could outlast the measurement
+  if (to_another_gpu) link.local_peer()->directory->key(large.remote.key.token()).device = {1};
+
+  const Clock::time_point start = Clock::now();
+  large.start();
+  while (ModelGpu::get().batches == 0) near.engine.progress();
+  for (const auto end = Clock::now() + 1250us; Clock::now() < end;) continue;
+  near.engine.progress();
+  if (Clock::now() - start > 4ms) return std::nullopt;
+  EXPECT_TRUE(network.run_until([&] { return large.completion.done(); }));
+  small.start();
+  EXPECT_TRUE(network.run_until([&] { return small.was_right; }));
+  return ModelGpu::get().batches - 1;
+}
+
+TEST(ChoosePath, TellsABusyGpuFromALinkBetweenTwo) {
+  for (const bool to_another_gpu : {false, true}) {
+    std::optional<std::size_t> copies;
+    for (int tries = 0; tries < 20 && !copies; ++tries) copies = copies_after_a_long_put(to_another_gpu);
+    if (!copies) GTEST_SKIP() << "this machine never ran the test for 4 ms without a pause";
+    EXPECT_EQ(copies, to_another_gpu ? 1 : 2);
+  }
+}
+
 using SharedPool = Engine;
 
 TEST_P(SharedPool, CancelledFragmentsStayAsideUntilThePeerHasReplied) {

@@ -227,24 +227,32 @@ class Routes : public OneSided {
     if (saved) sim->settings() = *saved;
   }
 
-  // The route by which the first put and get go.
-  static std::string route_to(RemoteRank& other, Guarded& buffer) {
+  // Of a worker's first transfer. Later ones depend on how long the simulated GPU took.
+  static std::string first_route(RemoteRank& other, Guarded& buffer, bool is_put) {
     Rank own;
     const Rank::Peer& peer = own.connect(other.card());
     const std::array<std::string, 3> routes{"ipc", "relay", "staged"};
     std::array<std::uint64_t, 3> before{};
     std::ranges::transform(routes, before.begin(), bytes_by);
-    EXPECT_TRUE(works(own, peer, buffer, 7));
+    EXPECT_EQ(own.wait(is_put ? own.put(peer, buffer.data(), buffer.size())
+                              : own.get(peer, buffer.data(), buffer.size())),
+              UCS_OK);
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
     EXPECT_EQ(other.ask(own, {check, 7, buffer.size()}), UCS_OK);
     for (std::size_t i = 0; i < routes.size(); ++i) {
-      if (bytes_by(routes[i]) - before[i] == 2 * buffer.size()) return routes[i];
+      if (bytes_by(routes[i]) - before[i] == buffer.size()) return routes[i];
     }
     return "several";
   }
   static std::string route_between(Memory here, Memory there, std::size_t length = kLength) {
     RemoteRank other(there, length);
     Guarded buffer(here, length);
-    return route_to(other, buffer);
+    buffer.write(7);
+    const std::string put = first_route(other, buffer, true);
+    buffer.clear();
+    const std::string get = first_route(other, buffer, false);
+    EXPECT_TRUE(buffer.holds(7));
+    return put == get ? put : put + " and " + get;
   }
 
   const ScopedEnvironment all_routes{"UCX_SKUA_ROUTES", "ipc,relay,staged"};
