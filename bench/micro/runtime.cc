@@ -55,7 +55,14 @@ void add_runtime_benchmarks(std::span<const Gpu> gpus) {
     for (const std::string_view kind : {"", "-vmm", "-pool", "-managed", "-pinned"}) {
       if (kind == "-managed" && !gpu.runtime.has_managed_memory()) continue;
       const auto memory = bench::memory_named(fmt::format("{}{}", vendor, kind));
-      if (memory) add_case<Classify>(fmt::format("classify/{}", name_of(*memory)), *memory);
+      if (!memory) continue;
+      const std::string name = fmt::format("classify/{}", name_of(*memory));
+      try {
+        const Buffer trial(*memory, kSmallBuffer);
+        add_case<Classify>(name, *memory);
+      } catch (const std::runtime_error& error) {
+        leave_out(name, error.what());  // not every driver has every kind
+      }
     }
     add_case<BufferId>(fmt::format("buffer_id/{}", vendor), gpu.memory);
     if (gpu.device.exports_dmabuf == false) {

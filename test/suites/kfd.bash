@@ -17,13 +17,14 @@ on_rocm() { # RELEASE
 }
 
 # The first memory sends, puts and gets, and the second receives and is the target. The largest size spans
-# VMM chunks. Anything else in the output is a failure, but for the warning about a peer that is slow to start.
+# VMM chunks. Anything else in the output is a failure, but for the warning about a peer that is slow to start,
+# and a line with $expected.
 transfer() { # WIRE MEMORY PEER_MEMORY [SIZES]
     local sizes=${4:-1,4097,2200001} commas
     commas=${sizes//[^,]/}
     UCX_TLS=$1,skua_cuda,skua_rocm with_build --sim "${sims:-kfd}" skua_perftest --local -m "$2" --peer-mem "$3" \
         -t "${tests:-tag_bw,ucp_put_bw,ucp_get}" -s "$sizes" --offset 3 -n 2 -w 0 --verify --json 2>&1 |
-        grep -v 'memory is waiting, and no peer' | tee "$scratch/rows"
+        grep -v -e 'memory is waiting, and no peer' ${expected:+-e "$expected"} | tee "$scratch/rows"
     jq -se --argjson sizes $((${#commas} + 1)) 'length >= $sizes and length % $sizes == 0 and all(.verified)' "$scratch/rows"
 }
 

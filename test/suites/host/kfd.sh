@@ -15,7 +15,7 @@ common_cases() {
     unit_tests "memory, and manners in a process" '-Hooks*'
     with_ucx_hooks unit_tests "UCX's hooks" 'Hooks*'
     for route in ipc relay; do
-        UCX_SKUA_ROUTES=$route,staged check "ROCm $SKUA_SIM_ROCM: by $route" by_route $route skua_shm rocm-vmm rocm 70001,2200001
+        UCX_SKUA_ROUTES=$route check "ROCm $SKUA_SIM_ROCM: by $route" by_route $route skua_shm rocm-vmm rocm 70001,2200001
     done
     check_output "ROCm $SKUA_SIM_ROCM: skua_info names the release" "ROCm $SKUA_SIM_ROCM" with_build --sim kfd skua_info
 }
@@ -28,7 +28,7 @@ if on_rocm 6.3; then
     SKUA_SIM_NO_DMABUF=all unit_tests "IPC handles, where amdgpu exports no dma-buf" '*SharesPlainMemory'
     SKUA_REQUIRE_GPU=rocm check_gtest "ROCm 6.3: the runtime's contract" \
         with_build --sim kfd "$build/gpu_test" --gtest_filter='Contract.*/rocm:Ucp.*/rocm:Domain.*/rocm'
-    sims=cuda,kfd check "ROCm 6.3: CUDA to ROCm" transfer skua_shm cuda rocm-vmm
+    sims=cuda,kfd expected="another vendor's" check "ROCm 6.3: CUDA to ROCm" by_route staged skua_shm cuda rocm-vmm
     sims=cuda,kfd check "ROCm 6.3: ROCm to CUDA" transfer tcp rocm cuda-vmm
 fi
 

@@ -11,7 +11,8 @@ all_run() {
     jq -e '.benchmarks | all(.error_occurred != true and .iterations > 0) and
         ([.[].name | split("/")[0]] | unique) ==
             ["buffer_id", "cache", "classify", "detection", "export", "idle_progress", "staging"] and
-        any(.name | test("cache/cuda/hit_all/100000")) and any(.name | test("staging/rocm"))' "$scratch/micro.json"
+        any(.name | test("cache/cuda/hit_all/100000")) and any(.name | test("staging/rocm")) and
+        ([.[].name | select(startswith("classify/cuda"))] | length) == 5' "$scratch/micro.json"
 }
 check "every benchmark runs without an error" all_run
 

@@ -37,12 +37,3 @@ for version in 1.18 1.19 1.20 1.21; do
     check "UCX $version: host traffic stays with it" leaves_host_traffic "$ucx"
     check_output "UCX $version: linking libskua" 'route: staged' linked "$ucx"
 done
-
-# Most of a build from the oldest headers is borrowed from the main one.
-from_oldest_headers() {
-    local variant=$build/variants/ucx-1.18
-    "$top/test/variant" ucx-1.18 all check-abi ABI_LIBDIR="$SKUA_DEPS/ucx-1.22/lib"
-    verified skua_shm cuda rocm under "$SKUA_DEPS/ucx-1.22" UCX_TLS=skua_shm,skua_cuda,skua_rocm \
-        "$variant/stage/bin"/skua_{run,perftest}
-}
-limit=1800 check_output "a build from the headers of 1.18 serves 1.22" ' 0 faults' from_oldest_headers

@@ -76,7 +76,7 @@ time.sleep(600)' "${stale[0]}-live" &
     until [[ -S ${stale[0]}-live ]]; do sleep 0.01; done
     touch -d '1 hour ago' "$scratch"/shared/*
 
-    memory=cuda-vmm-fd UCX_TLS=skua_shm,skua_cuda,tcp between shared shared
+    memory=cuda-vmm-fd UCX_SKUA_ROUTES=ipc UCX_TLS=skua_shm,skua_cuda,tcp between shared shared
     carried_by ipc
     if grep -E 'WARN|ERROR' "$scratch"/{server,client}; then return 1; fi
     [[ $(echo "$scratch"/shared/*) == "${stale[0]}-live" ]]
@@ -84,7 +84,7 @@ time.sleep(600)' "${stale[0]}-live" &
 check "they meet in a shared folder, and leave it clean" joined
 
 relayed() {
-    memory=cuda-pool between shared shared
+    memory=cuda-pool UCX_SKUA_ROUTES=ipc,relay between shared shared
     carried_by relay
 }
 check "merely loaded, it relays pool memory between them" relayed

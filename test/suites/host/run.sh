@@ -5,8 +5,8 @@ source "$(dirname "$0")/../lib.sh"
 unset UCX_MODULE_DIR UCX_TLS
 
 check_output "it loads skua, without a warning" '^tag_bw .* (staged|ipc)' \
-    with_build --sim rocm env -u UCX_MODULE_DIR bash -c 'set -o pipefail
-        skua_run skua_perftest --local -t tag_bw -m rocm -s 1M -n 4 --verify 2>&1 | sed "/WARN\|ERROR/q1"'
+    with_build --sim cuda env -u UCX_MODULE_DIR bash -c 'set -o pipefail
+        skua_run skua_perftest --local -t tag_bw -m cuda -s 1M -n 4 --verify 2>&1 | sed "/WARN\|ERROR/q1"'
 
 keeps_settings() {
     UCX_TLS=tcp OMPI_MCA_pml=ob1 OMPI_MCA_pml_ucx_tls=rc UCX_MODULE_DIR=/theirs UCX_PLUGIN_PATH=/a:/b \
@@ -69,7 +69,7 @@ chmod +x "$scratch/orterun"
 ln -s orterun "$scratch/mpirun"
 check_output "orterun gets -x for each program" '^(-x \w+ )*-x UCX_SKUA_RUN .*a : (-x \w+ )*-x UCX_SKUA_RUN .*b list=$' \
     env "PATH=$scratch:$PATH" skua_run mpirun a : b
-check_output "orterun gets no -x beside a list of variables" '^a list=UCX_TLS=tcp;A;UCX_MODULE_DIR;UCX_SKUA_RUN$' \
+check_output "orterun gets no -x beside a list of variables" '^a list=UCX_TLS=tcp;A;UCX_FLUSH_WORKER_EPS;UCX_MODULE_DIR;UCX_SKUA_RUN$' \
     env 'OMPI_MCA_mca_base_env_list=UCX_TLS=tcp;A' skua_run "$scratch/mpirun" a
 
 status_is() { # STATUS COMMAND...

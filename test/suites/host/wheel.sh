@@ -28,6 +28,8 @@ sed -i 's/1\.18\.\([0-9]\x00\)/1.17.\1/' "$scratch"/past/agent.libs/libucp*
 carried() { # MEMORY AGENTS COMMAND...
     local agents routes=ipc
     [[ $1 == cuda ]] || routes='staged|ipc|relay'
+    # On a loaded machine the simulated GPU looks busy, and skua would stage.
+    [[ $1 != cuda ]] || local -x UCX_SKUA_ROUTES=ipc
     read -ra agents <<<"$2"
     bare UCX_SKUA_STATS=y "${@:3}" "$python" "$top/test/wheel/exchange.py" "$1" "${agents[@]}" 2>&1 | tee "$scratch/log"
     if grep -E 'UCX +(WARN|ERROR)' "$scratch/log" | grep -v 'staging instead of zero-copy'; then return 1; fi
