@@ -24,12 +24,15 @@ bool may_be_vmm(const hsa_amd_pointer_info_t& info) {
 }
 
 ChunkHandle::ChunkHandle(const Driver& driver, std::uintptr_t base) : driver_(driver) {
+  const std::lock_guard lock(vmm_handles_mutex);
   if (driver.hsa_amd_vmem_retain_alloc_handle(&handle, reinterpret_cast<void*>(base)) != HSA_STATUS_SUCCESS)
     handle = {};
 }
 
 ChunkHandle::~ChunkHandle() {
-  if (*this) driver_.hsa_amd_vmem_handle_release(handle);
+  if (!*this) return;
+  const std::lock_guard lock(vmm_handles_mutex);
+  driver_.hsa_amd_vmem_handle_release(handle);
 }
 
 std::optional<Allocation> Chunks::find(std::uintptr_t address) {

@@ -3,6 +3,8 @@
 #include <hsa/hsa.h>
 #include <hsa/hsa_ext_amd.h>
 
+#include <mutex>
+
 #include "base/fork.h"
 #include "base/result.h"
 #include "md/gpu/symbols.h"
@@ -73,6 +75,10 @@ struct Driver {
 
   ProcessMark process;
 };
+
+// ROCr imports, exports, retains and describes VMM handles without the lock under which it maps, unmaps and
+// releases them. So all of those calls hold this one.
+inline std::mutex vmm_handles_mutex;
 
 void warn_of_unclassified(const void* address, std::string_view cause);
 

@@ -68,6 +68,7 @@ class MappedDmabuf : public Mapping {
   MappedDmabuf& operator=(const MappedDmabuf&) = delete;
   ~MappedDmabuf() override {
     if (driver_.process.inherited()) return;
+    const std::lock_guard lock(vmm_handles_mutex);
     if (mapped_) driver_.hsa_amd_vmem_unmap(start_, size_);
     if (start_ != nullptr) driver_.hsa_amd_vmem_address_free(start_, size_);
     if (memory_.handle != 0) driver_.hsa_amd_vmem_handle_release(memory_);
@@ -77,10 +78,12 @@ class MappedDmabuf : public Mapping {
     const off_t size = lseek(dmabuf, 0, SEEK_END);
     if (size < 0) return system_failure("measuring a peer's dma-buf", errno);
     size_ = size;
+    std::unique_lock lock(vmm_handles_mutex);
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, hsa_amd_vmem_import_shareable_handle, dmabuf, &memory_));
     SKUA_TRY(check_access(gpu));
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, hsa_amd_vmem_address_reserve, &start_, size_, 0, 0));
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, hsa_amd_vmem_map, start_, size_, 0, memory_, 0));
+    lock.unlock();
     mapped_ = true;
     const hsa_amd_memory_access_desc_t access{HSA_ACCESS_PERMISSION_RW, gpu};
     SKUA_TRY(SKUA_DRIVER_CALL(driver_, hsa_amd_vmem_set_access, start_, size_, &access, 1));
@@ -138,6 +141,7 @@ Result<std::unique_ptr<Dmabuf>> export_range(const Driver& driver, const Allocat
                   "the range spans VMM chunks, and ROCm exports each as a dma-buf of its own");
     const ChunkHandle chunk(driver, allocation.base);
     if (!chunk) return fail(UCS_ERR_INVALID_ADDR, "the VMM chunk is no longer mapped");
+    const std::lock_guard lock(vmm_handles_mutex);
     SKUA_TRY(SKUA_DRIVER_CALL(driver, hsa_amd_vmem_export_shareable_handle, &descriptor, chunk.handle, 0));
   }
   exported->fd = descriptor;

@@ -65,7 +65,9 @@ hsa_status_t set_access(void* start, std::size_t length, const hsa_amd_memory_ac
 }
 
 hsa_status_t unmap(void* start, std::size_t length) noexcept {
+  std::unique_lock lock(vmm_handles_mutex);
   const hsa_status_t status = hooked_driver().hsa_amd_vmem_unmap(start, length);
+  lock.unlock();
   if (status == HSA_STATUS_SUCCESS)
     ucx::report_free({reinterpret_cast<std::uintptr_t>(start), length, UCS_MEMORY_TYPE_ROCM});
   return status;

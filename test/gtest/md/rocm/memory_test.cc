@@ -1,9 +1,11 @@
 // skua_rocm's Runtime on AMD's real runtime, as the plugin itself loads it.
 #include <dlfcn.h>
 #include <hsa/hsa_ext_amd.h>
+#include <sched.h>
 #include <sys/mman.h>
 
 #include <filesystem>
+#include <thread>
 
 #include "gtest/md/rocm/application.h"
 #include "gtest/support/log_capture.h"
@@ -214,6 +216,28 @@ TEST_F(Rocm, AnImportLeavesNothingBehind) {
   if (const auto found = runtime->classify(reinterpret_cast<void*>(address))) {
     EXPECT_EQ(found->base, reinterpret_cast<std::uintptr_t>(later.data()));
   }
+}
+
+// As workers do, while the background thread drops old imports and the timer checks keys.
+TEST_F(Rocm, ThreadsImportReleaseAndCheckChunksAtOnce) {
+  const Buffer plain(Memory::rocm, 3 * kMiB);
+  const Buffer vmm(Memory::rocm_vmm, 70'001);
+  const md::Allocation shared = allocation_at(plain.data());
+  const std::uint64_t chunk = allocation_at(vmm.data()).id;
+  const auto handle = runtime->export_memory(shared);
+  ASSERT_TRUE(handle);
+  // On one CPU, a thread that is woken from a lock overtakes the one that is still inside ROCr.
+  cpu_set_t one{};
+  CPU_SET(sched_getcpu(), &one);
+  const auto work = [&] {
+    ASSERT_EQ(sched_setaffinity(0, sizeof one, &one), 0);
+    for (int i = 0; i < 2000; ++i) {
+      const auto mapping = runtime->import_memory(shared, *handle, shared.length);
+      ASSERT_TRUE(mapping) << mapping.error().message;
+      ASSERT_EQ(runtime->allocation_id(vmm.data()), chunk);
+    }
+  };
+  const std::array threads{std::jthread(work), std::jthread(work), std::jthread(work)};
 }
 
 TEST_F(Rocm, AFailedCallIsAnErrorThatNamesIt) {
