@@ -1,5 +1,5 @@
-// Puts between two transfer engines that share a pool, as on skua_shm, in one thread and with no wire between.
-// On host memory, small ones show the engine's own cost.
+// Puts between two transfer engines that share a pool, as on skua_shm, in one thread and with no wire
+// between. On host memory, small ones show the engine's own cost.
 
 #include <chrono>
 
