@@ -9,6 +9,8 @@ make -sC "$build" install DESTDIR="$scratch/root" >"$scratch/log" 2>&1
 prefix=$scratch/root$(make_variable prefix)
 python=$(python3 -c 'import sys; print(sys.executable)')
 plain=$build/wheel-agent.so
+# UCX 1.20's tcp reads the host id in a loopback address as an IP address, and wants a route to it.
+PATH=$PATH:/usr/sbin:/sbin ip route add default dev lo
 
 # Each wheel has a folder of packages to itself.
 wheel() { # NAME VERSION [FILE...]
@@ -26,12 +28,12 @@ sed -i 's/1\.18\.\([0-9]\x00\)/1.17.\1/' "$scratch"/past/agent.libs/libucp*
 # In each UCX of both processes, skua must have carried all of the agent's GPU bytes: CUDA's by ipc, and
 # ROCm's by any route, since the simulated runtime shares no memory.
 carried() { # MEMORY AGENTS COMMAND...
-    local agents routes=ipc
+    local agents routes=ipc settings=(UCX_SKUA_STATS=y)
     [[ $1 == cuda ]] || routes='staged|ipc|relay'
     # On a loaded machine the simulated GPU looks busy, and skua would stage.
-    [[ $1 != cuda ]] || local -x UCX_SKUA_ROUTES=ipc
+    [[ $1 != cuda ]] || settings+=(UCX_SKUA_ROUTES=ipc)
     read -ra agents <<<"$2"
-    bare UCX_SKUA_STATS=y "${@:3}" "$python" "$top/test/wheel/exchange.py" "$1" "${agents[@]}" 2>&1 | tee "$scratch/log"
+    bare "${settings[@]}" "${@:3}" "$python" "$top/test/wheel/exchange.py" "$1" "${agents[@]}" 2>&1 | tee "$scratch/log"
     if grep -E 'UCX +(WARN|ERROR)' "$scratch/log" | grep -v 'staging instead of zero-copy'; then return 1; fi
     awk -F '[ =]' -v routes="^($routes)$" -v wanted=$((2 * ${#agents[@]})) '
         /^verified/ { moved = $2 }

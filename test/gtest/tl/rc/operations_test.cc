@@ -198,6 +198,8 @@ TEST_F(Operations, OneQueuePairServesBothDirectionsEvenIfBothSidesBeginAtOnce) {
 }
 
 TEST_F(Operations, AnEndpointThatIsClosedInMidTransferLeavesTheOthersOnItsQueuePairWhole) {
+  // On a busy machine the threads would finish the get before the endpoint closes.
+  set("UCX_SKUA_RESPONDER_THREAD", "n");
   Ends ends;
   int received = 0;
   ends.a.on_message = [&](std::span<const std::byte>) { ++received; };
