@@ -1,13 +1,18 @@
 #include "base/ucx/memory_events.h"
 
 #include <dlfcn.h>
+#include <fcntl.h>
+#include <sys/file.h>
 #include <ucm/api/ucm.h>
 #include <ucs/config/global_opts.h>
 #include <ucs/datastruct/list.h>
 
 #include <array>
+#include <cerrno>
 #include <cstdio>
+#include <thread>
 
+#include "base/file_descriptor.h"
 #include "base/ucx/older.h"
 #include "base/ucx/version.h"
 
@@ -27,6 +32,23 @@ namespace {
 
 // A newer UCX writes more than an older header declares.
 using CacheEntry = std::array<ucs_memory_info_t, 2>;
+
+// Two UCXs that hook a driver at once crash: one makes a page read-only again while the other patches it.
+// Each has its own copy of skua, so the lock is the kernel's.
+class HookInstallationLock {
+ public:
+  HookInstallationLock() {
+    // Bounded, since the holder may need the dynamic linker's lock, which our caller may hold.
+    for (int tries = 2000;
+         tries != 0 && flock(process_.get(), LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; --tries) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  }
+  ~HookInstallationLock() { flock(process_.get(), LOCK_UN); }
+
+ private:
+  FileDescriptor process_{open("/proc/self", O_RDONLY | O_DIRECTORY | O_CLOEXEC)};
+};
 
 std::uint8_t flags_of(const MemoryRange& range) { return range.registrable ? abi::kMemoryIsRegistrable : 0; }
 
@@ -87,6 +109,7 @@ bool hooks_are_live(const std::string& vendor) {
   // UCX loads and installs its hook modules when somebody first subscribes.
   constexpr int kEvents = UCM_EVENT_MEM_TYPE_ALLOC | UCM_EVENT_MEM_TYPE_FREE;
   const ucm_event_callback_t ignore = [](ucm_event_type_t, ucm_event_t*, void*) {};
+  const HookInstallationLock lock;
   if (ucm_set_event_handler(kEvents, 0, ignore, nullptr) != UCS_OK) return false;
   ucm_unset_event_handler(kEvents, ignore, nullptr);
   // UCX reports success in any mode, but only patched code sees calls through dlsym or a static CUDA runtime.
@@ -104,6 +127,7 @@ void disable_memory_type_cache() {
 void report_allocation(const MemoryRange& range) { remember(range); }
 
 bool watch_mappings(MappingListener listener) {
+  const HookInstallationLock lock;
   CacheEntry ignored{};
   ucs_memtype_cache_lookup(nullptr, 1, ignored.data());
   const ucm_event_callback_t forward = [](ucm_event_type_t, ucm_event_t* event, void* to) {
