@@ -299,16 +299,13 @@ TEST_F(Transport, CancellingCompletesWhatIsInFlightAndSparesOtherEndpoints) {
   Guarded& remote = buffer(staged_memory(), local.size());
   const uct_iov_t to = a.add(local).iov;
   const uct_rkey_t key = b->add(remote).key;
-  remote.write(2);
   Completion& doomed = completions.emplace_back();
   ASSERT_EQ(insist([&] { return uct_ep_get_zcopy(endpoint, &to, 1, remote.address(), key, &doomed); }),
             UCS_INPROGRESS);
   uct_worker_progress(a.worker);
   EXPECT_EQ(finish([&](Completion* done) { return uct_ep_flush(endpoint, UCT_FLUSH_FLAG_CANCEL, done); }),
             UCS_OK);
-  EXPECT_TRUE(doomed.done());
-  // On a busy machine the responder threads may have finished it.
-  EXPECT_TRUE(doomed.status == UCS_ERR_CANCELED || (doomed.status == UCS_OK && local.holds(2)));
+  EXPECT_TRUE(doomed.done() && doomed.status == UCS_ERR_CANCELED);
   a.destroy(std::exchange(endpoint, a.connect(*b)));
 
   Guarded& other = buffer(Memory::host, kMiB);
