@@ -19,6 +19,7 @@ set -uo pipefail
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
 build=${SKUA_BUILD:-$top/build}
 suite=$(realpath -- "$0")
+PATH=$PATH:/usr/sbin:/sbin # for ip, which an ordinary user's PATH lacks
 
 if [[ ${suite%/*} == */vm || ${suite%/*} == */pair ]]; then
     [[ ${suite%/*} == */vm ]] || export SKUA_VM_OPTIONS="-2 ${SKUA_VM_OPTIONS-}"
@@ -29,7 +30,7 @@ elif [[ -z ${SKUA_SUITE_READY-} ]]; then
     ((EUID == 0)) || namespaces+=(--map-root-user)
     # shellcheck disable=SC2016 # the inner shell expands it
     SKUA_SUITE_READY=1 exec "$top/contrib/with-build" unshare "${namespaces[@]}" \
-        sh -c 'PATH=$PATH:/usr/sbin:/sbin ip link set lo up && exec "$@"' sh "$BASH" "$suite" "$@"
+        sh -c 'ip link set lo up && exec "$@"' sh "$BASH" "$suite" "$@"
 fi
 
 suite=${suite#"$top/test/suites/"}

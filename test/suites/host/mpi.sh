@@ -44,7 +44,6 @@ check_fails "the mpi4py test notices when skua carries nothing" 'skua carried 0 
 # The agent stands in for ssh, which passes no environment on.
 remote_rank() {
     # Open MPI starts no daemon where there is only loopback.
-    PATH=$PATH:/usr/sbin:/sbin
     ip link add veth0 type veth peer name veth1
     ip address add 192.0.2.1/24 dev veth0
     ip link set veth0 up

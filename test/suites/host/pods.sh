@@ -2,7 +2,6 @@
 # Two pods of one host, each with its own network, PID, IPC and mount namespaces, joined by a virtual cable.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
-PATH=$PATH:/usr/sbin:/sbin
 
 if ! ip link add name trial type veth peer name other; then
     skip "pods" "this kernel has no veth"

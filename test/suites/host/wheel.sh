@@ -10,7 +10,7 @@ prefix=$scratch/root$(make_variable prefix)
 python=$(python3 -c 'import sys; print(sys.executable)')
 plain=$build/wheel-agent.so
 # UCX 1.20's tcp reads the host id in a loopback address as an IP address, and wants a route to it.
-PATH=$PATH:/usr/sbin:/sbin ip route add default dev lo
+ip route add default dev lo
 
 # Each wheel has a folder of packages to itself.
 wheel() { # NAME VERSION [FILE...]
