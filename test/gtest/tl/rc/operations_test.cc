@@ -249,6 +249,8 @@ TEST_F(Operations, AConnectionCostsLittleHeap) {
 }
 
 TEST_F(Operations, ManyEndpointsShareOneQueuePairOnePoolAndOnePoll) {
+  // A progress call polls nothing while that thread holds the worker.
+  set("UCX_SKUA_RESPONDER_THREAD", "n");
   constexpr std::size_t kCount = 256;
   constexpr std::size_t kSlot = 1001;
   Ends ends;
