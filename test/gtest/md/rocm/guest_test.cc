@@ -95,7 +95,11 @@ TEST(Guest, AllocatesOnTheFirstGpuThatHipShows) {
     Application application;
     const auto allocation = md::classify(application.allocate());
     ASSERT_TRUE(allocation);
-    EXPECT_EQ(allocation->runtime->devices()[allocation->device].pci_address, "0000:c2:00.0");
+    // Partitions share their GPU's address.
+    const char* model = std::getenv("SKUA_SIM_AMD_GPU");
+    const bool is_partition = model != nullptr && std::string_view(model) == "mi300x-cpx";
+    EXPECT_EQ(allocation->runtime->devices()[allocation->device].pci_address,
+              is_partition ? "0000:c1:00.0" : "0000:c2:00.0");
     const Buffer of_hip(Memory::rocm, 100, 0);
     EXPECT_EQ(md::classify(of_hip.data())->device, allocation->device);
   });
