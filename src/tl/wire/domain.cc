@@ -14,7 +14,9 @@ namespace {
 // ucp_mem_unmap(), and a send to a dead peer never completes, since UCP waits for the registration to go.
 void keep_apart_from_cache(void* address, std::size_t length, std::uint64_t flags, Role role) {
   constexpr std::uint64_t kRemote = UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET;
-  const bool is_user_mapping = (flags & kRemote) == kRemote && (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) == 0;
+  // A mapping inherits the flags of the cached regions that it overlaps, but only a mapping asks for atomics.
+  const bool is_user_mapping = (flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) != 0 ||
+                               ((flags & kRemote) == kRemote && (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) == 0);
   if (!is_user_mapping || role == Role::mixed) return;
   // Stock's verbs would register the range anew for each mapping, which takes milliseconds.
   static const bool has_verbs = access("/dev/infiniband", F_OK) == 0;

@@ -67,6 +67,14 @@ class Target : public OneSided, public testing::WithParamInterface<const char*> 
     return kind == "host" ? Memory::host : kind == "gpu" ? gpu_memory() : staged_memory();
   }
 
+  static bool frees_unseen() {
+#ifdef __SANITIZE_ADDRESS__
+    return memory() == Memory::host;
+#else
+    return false;
+#endif
+  }
+
   RemoteRank other{memory(), kLength};
   Guarded buffer{memory(), kLength};
   Rank own;
@@ -103,6 +111,7 @@ TEST_P(Target, GetsTheMessagesThatCameWhileItWasAway) {
 
 TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
   if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC fails the whole endpoint";
+  if (frees_unseen()) GTEST_SKIP() << "ASan's free() unmaps nothing";
   const Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
@@ -126,6 +135,7 @@ TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
 
 TEST_P(Target, MemoryThatWasFreedUnderItsMappingTakesNoPut) {
   if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC keeps the old pages";
+  if (frees_unseen()) GTEST_SKIP() << "ASan's free() unmaps nothing";
   RemoteRank large(memory(), 40 * kMiB);  // the C library unmaps so much at once
   const Rank::Peer& peer = own.connect(large.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
@@ -194,6 +204,32 @@ TEST_F(OneSided, AScatterGatherPutLandsEachBufferInItsPlace) {
   EXPECT_EQ(other.ask(own, {check, 3, kCount * kBlock}), UCS_OK);
 }
 #endif
+
+TEST_F(OneSided, AKeyEndsWithItsMappingThoughARendezvousHadRegisteredPartOfIt) {
+  if (!on_shm()) GTEST_SKIP() << "a NIC fails the whole endpoint";
+  const RankOptions with_atomics{.features = UCP_FEATURE_AMO64, .errors = UCP_ERR_HANDLING_MODE_NONE};
+  Guarded buffer(Memory::host, kLength);
+  Guarded exposed(Memory::host, kLength);
+  Rank own(with_atomics);
+  Rank target(with_atomics);
+  own.companions = {&target};
+  target.companions = {&own};
+  exposed.write(1);
+  void* sending = target.send(target.connect(own.card(buffer)), exposed.data(), kLength / 2);
+  ASSERT_EQ(own.wait(own.receive(buffer.data(), kLength)), UCS_OK);
+  ASSERT_EQ(target.wait(sending), UCS_OK);
+  const Rank::Peer& peer = own.connect(target.card(exposed));
+  ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  target.card(buffer);  // UCP drops a region from its cache only as it looks for another
+  target.unmap_all();
+  buffer.write(2);
+  own.wait(own.put(peer, buffer.data(), kLength));
+  EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR);
+  EXPECT_TRUE(exposed.holds(1));
+  LogCapture::claim("the peer refused a put");
+  LogCapture::claim("error during flush");
+  own.companions = target.companions = {};
+}
 
 TEST_F(OneSided, EndpointsThatComeAndGoLeaveNoDescriptors) {
   RemoteRank other(Memory::host, kLength);
