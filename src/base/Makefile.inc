@@ -21,6 +21,7 @@ libskuacore_la_SOURCES += \
 	src/base/ucx/worker_lock.cc src/base/ucx/worker_lock.h \
 	src/base/ucx/domain.cc src/base/ucx/domain.h \
 	src/base/ucx/endpoint_operations.h \
+	src/base/ucx/flush_caller.cc src/base/ucx/flush_caller.h \
 	src/base/ucx/instance.cc src/base/ucx/instance.h \
 	src/base/ucx/interface.cc src/base/ucx/interface.h \
 	src/base/ucx/memory_events.cc src/base/ucx/memory_events.h \

@@ -21,7 +21,8 @@ libskuacore_la_SOURCES += \
 	src/tl/wire/endpoint.cc src/tl/wire/endpoint.h \
 	src/tl/wire/events.cc src/tl/wire/events.h \
 	src/tl/wire/marker.cc src/tl/wire/marker.h src/tl/wire/role.cc src/tl/wire/role.h \
-	src/tl/wire/interface.cc src/tl/wire/interface.h
+	src/tl/wire/ucp_settings.h \
+	src/tl/wire/flush.cc src/tl/wire/interface.cc src/tl/wire/interface.h
 
 plugin_LTLIBRARIES += libuct_skuashm.la
 libuct_skuashm_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)

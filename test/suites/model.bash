@@ -15,5 +15,6 @@ each_route_on_shm() {
         SKUA_MODEL_MEMORY=cuda,cuda-vmm-fd
     check_gtest "relay" model SKUA_MODEL_SEED=3001 UCX_SKUA_ROUTES=relay SKUA_MODEL_ROUTES=relay \
         SKUA_MODEL_MEMORY=cuda,cuda-pool,cuda-managed,cuda-vmm,cuda-vmm-fd
+    check_gtest "flushes as under skua_run" model SKUA_MODEL_SEED=6001 UCX_FLUSH_WORKER_EPS=n
     check_gtest "the least pool" model SKUA_MODEL_SEED=4001 UCX_SKUA_STAGE_BYTES=64K SKUA_MODEL_BYTES=500000
 }

@@ -45,7 +45,7 @@ bool Channel::finish_closing() {
 void Channel::leave(ucs_status_t status) {
   failed_ = true;
   if (listed_for_fence_) interface_.forget_fence(*this);
-  std::vector<uct_completion_t*> completions = connection_->remove(*this, status);
+  std::vector<uct_completion_t*> completions = connection_->remove(*this);
   connection_ = nullptr;
   for (const Continuation& then : std::exchange(awaiting_replies_, {})) {
     if (then.buffer != nullptr) give_back(*then.buffer);

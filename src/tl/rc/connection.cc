@@ -12,10 +12,6 @@ using Kind = Operation::Kind;
 
 constexpr std::size_t kMaxResponders = 65536;
 
-bool changes_remote_memory(const Operation& operation) {
-  return operation.head.kind == Kind::write && operation.head.remote == Operation::Remote::address;
-}
-
 }  // namespace
 
 Error stale_key() {
@@ -50,7 +46,7 @@ void Connection::add(Channel& endpoint) {
   endpoint.join(*this, last_channel_);
 }
 
-std::vector<uct_completion_t*> Connection::remove(Channel& channel, ucs_status_t status) {
+std::vector<uct_completion_t*> Connection::remove(Channel& channel) {
   // A forked child leaves the queue pair to its parent.
   if (interface_.is_inherited()) state_ = State::ended;
   reclaim_quota();
@@ -59,10 +55,8 @@ std::vector<uct_completion_t*> Connection::remove(Channel& channel, ucs_status_t
     in_use |= operation->owner == &channel && operation->has(Operation::kBorrowed);
 
   std::vector<uct_completion_t*> completions;
-  bool loses_writes = false;
   for_each_operation([&](Operation& operation) {
     if (operation.owner != &channel) return;
-    loses_writes |= changes_remote_memory(operation);
     // What was copied may still go out, as a last message before a close does.
     const bool is_copy = !operation.has(Operation::kBorrowed) && operation.head.kind != Kind::read;
     if (!channel.is_responder() && (in_use || !is_copy)) operation.head.flags |= Operation::kCancelled;
@@ -73,7 +67,6 @@ std::vector<uct_completion_t*> Connection::remove(Channel& channel, ucs_status_t
   });
   if (channel.is_responder()) return completions;
 
-  if (loses_writes && status != UCS_ERR_CANCELED) interface_.engine().keep_error(status);
   endpoints_.erase(channel.id());
   interface_.schedule(*this);
   if (state_ == State::ended) return completions;
@@ -218,6 +211,19 @@ void Connection::tick(bool keepalive, bool peer_has_left) {
   probe.signal();
   control_.push(probe);
   transmit();
+}
+
+bool Connection::is_writing(const Channel* endpoint) const {
+  for (const OperationList* list : {&sent_, &unsent_, &in_doubt_}) {
+    for (const Operation* operation = list->first(); operation != nullptr; operation = operation->next) {
+      const Channel* owner = operation->owner;
+      if (operation->head.kind == Kind::write && operation->head.remote == Operation::Remote::address &&
+          (endpoint != nullptr ? owner == endpoint : owner != nullptr && !owner->is_responder())) {
+        return true;
+      }
+    }
+  }
+  return false;
 }
 
 ucs_status_t Connection::flush() {

@@ -31,7 +31,7 @@ class Connection {
   void add(Channel& endpoint);
 
   // Nothing touches the channel's memory afterwards. Gives the completions of its operations.
-  std::vector<uct_completion_t*> remove(Channel& channel, ucs_status_t status);
+  std::vector<uct_completion_t*> remove(Channel& channel);
 
   // Ends one channel, for `operation` if that is not null.
   void refuse(Channel& channel, Operation* operation, const Error& error);
@@ -46,6 +46,9 @@ class Connection {
   // endpoint of ours. Other idle connections stay silent, and so outlast any outage.
   void tick(bool keepalive, bool peer_has_left);
   ucs_status_t flush();
+
+  // Whether a write to the peer's memory is under way for `endpoint`, or with null for any.
+  bool is_writing(const Channel* endpoint) const;
 
   // send_queue.cc: posting and completing.
   bool has_room() {

@@ -281,6 +281,10 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
 
 ucs_status_t Endpoint::admit_connected() { return begin(); }
 
+bool Endpoint::is_writing() const {
+  return channel_.connection() != nullptr && channel_.connection()->is_writing(&channel_);
+}
+
 ucs_status_t Endpoint::flush(unsigned flags, uct_completion_t* completion) {
   if ((flags & UCT_FLUSH_FLAG_CANCEL) != 0 || interface().is_inherited()) return cancel();
   if (const ucs_status_t status = flush_staged(completion, flags); status != UCS_OK) return status;

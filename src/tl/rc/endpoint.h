@@ -43,6 +43,7 @@ class Endpoint final : public wire::Endpoint {
   void close(ucs_status_t status) override { channel_.close(status); }
 
   ucs_status_t admit_connected() override;
+  bool is_writing() const override;
   ucs_status_t begin();
   [[gnu::noinline]] ucs_status_t join();
   ucs_status_t begin_message(std::uint8_t id);

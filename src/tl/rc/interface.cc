@@ -186,14 +186,15 @@ Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress
       *this, manager_->peer_at(address->id, address->rails.front()), peer.path % port_.paths()));
 }
 
-ucs_status_t Interface::flush(unsigned flags) {
-  if (is_inherited()) return UCS_OK;
-  ucs_status_t status = wire::Interface::flush(flags);
-  if (status != UCS_OK && status != UCS_INPROGRESS) return status;
-  for (const auto& [id, connection] : connections_) {
-    if (connection->flush() != UCS_OK) status = UCS_INPROGRESS;
-  }
-  return status;
+bool Interface::flush_wire() {
+  bool flushed = true;
+  for (const auto& [id, connection] : connections_) flushed &= connection->flush() == UCS_OK;
+  return flushed;
+}
+
+bool Interface::is_writing() const {
+  return std::ranges::any_of(connections_,
+                             [](const auto& entry) { return entry.second->is_writing(nullptr); });
 }
 
 ucs_status_t Interface::fence() {

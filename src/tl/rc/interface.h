@@ -31,7 +31,8 @@ class Interface final : public wire::Interface {
   void write_address(uct_iface_addr_t* address) const override;
   Result<> reaches(const ucx::PeerAddress& peer) const override;
   Result<std::unique_ptr<ucx::Endpoint>> connect(const ucx::PeerAddress& peer) override;
-  ucs_status_t flush(unsigned flags) override;
+  bool flush_wire() override;
+  bool is_writing() const override;
   ucs_status_t fence() override;
 
   Device& device() const { return device_; }

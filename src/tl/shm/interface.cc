@@ -115,10 +115,7 @@ Result<std::unique_ptr<ucx::Endpoint>> Interface::connect(const ucx::PeerAddress
   return std::unique_ptr<ucx::Endpoint>(std::make_unique<Endpoint>(*this, *worker));
 }
 
-ucs_status_t Interface::flush(unsigned flags) {
-  const bool introduced = std::ranges::all_of(tended_, &Connection::is_introduced);
-  return introduced ? wire::Interface::flush(flags) : UCS_INPROGRESS;
-}
+bool Interface::flush_wire() { return std::ranges::all_of(tended_, &Connection::is_introduced); }
 
 // One for all endpoints: UCP leaves an endpoint behind for each that a peer has made and closed.
 Result<Connection*> Interface::connection_to(std::uint64_t peer) {

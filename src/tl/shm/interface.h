@@ -27,7 +27,7 @@ class Interface final : public wire::Interface {
   void write_address(uct_iface_addr_t* address) const override;
   Result<> reaches(const ucx::PeerAddress& peer) const override;
   Result<std::unique_ptr<ucx::Endpoint>> connect(const ucx::PeerAddress& peer) override;
-  ucs_status_t flush(unsigned flags) override;
+  bool flush_wire() override;
 
   Result<std::uint64_t> worker_at(const ucx::PeerAddress& peer) const;
   Result<Connection*> connection_to(std::uint64_t peer);

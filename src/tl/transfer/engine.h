@@ -46,9 +46,10 @@ class Engine {
     return initiator_.refuse(link, origin, error);
   }
 
-  // A failure is kept by its origin for the next flush. One that has none, or whose first report UCP may have
-  // dropped, is kept here for the interface's.
+  // A failure is kept by its origin for the next flush. That of an origin that has failed is kept here, for
+  // the interface's.
   void keep_error(ucs_status_t status) { kept_error_ = status; }
+  bool has_error() const { return kept_error_ != UCS_OK; }
   ucs_status_t take_error() { return std::exchange(kept_error_, UCS_OK); }
 
   // After an error the peer is not to be believed, and the wire ends the link.

@@ -99,6 +99,7 @@ Transfer& Initiator::admit(const Transfer& wanted) {
   transfer = wanted;
   if (transfer.link->state.outgoing.transfers++ == 0) ++busy_links_;
   ++transfer.origin->transfers;
+  if (transfer.kind != Kind::get) ++transfer.origin->writes;
   ++load_.transfers;
   load_.bytes += transfer.length;
   return transfer;
@@ -460,6 +461,7 @@ unsigned Initiator::run_completions(Queue<Transfer>& finished) {
     Transfer& transfer = finished.pop();
     if (--transfer.link->state.outgoing.transfers == 0) --busy_links_;
     ++transfer.origin->completed;
+    if (transfer.kind != Kind::get) --transfer.origin->writes;
     --std::exchange(transfer.origin, nullptr)->transfers;
     --load_.transfers;
     load_.bytes -= transfer.length;

@@ -23,6 +23,7 @@ struct Origin {
   ucs_status_t take_error() { return std::exchange(error, UCS_OK); }
 
   std::size_t transfers = 0;  // unfinished
+  std::size_t writes = 0;     // those of them that change the peer's memory
   std::uint64_t completed = 0;
   std::size_t copies = 0;  // that the scheduler has
   ucs_status_t error = UCS_OK;

@@ -44,6 +44,9 @@ void Endpoint::fail(const Error& error) {
   if (failure_ != UCS_OK || destroyed_) return;
   failure_ = error.status;
   failure_cause_ = error.message;
+  // Not only when the user is told, since a flush of the worker may be waiting for these writes.
+  has_kept_failure_ = origin_.take_error() != UCS_OK || origin_.writes != 0 || is_writing();
+  if (has_kept_failure_) wire().engine().keep_error(failure_);
   update_hold();
   wire().attend_to(*this);
 }
@@ -200,12 +203,19 @@ ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap,
 }
 
 ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags) {
+  // Only the first try of a flush shows whose it is. UCP tries the oldest outside the pending queue too.
+  if (dispatching_) oldest_flush_ = completion;
+  if (!dispatching_ && (completion != oldest_flush_ || pending_.empty())) {
+    const bool may_get_error = is_staging() || origin_.error != UCS_OK || !pending_.empty();
+    flush_drops_error_ =
+        (flush_drops_error_ && !pending_.empty()) ||
+        (may_get_error && (flags & UCT_FLUSH_FLAG_REMOTE) == 0 && wire().may_drop_endpoint_error());
+  }
   if (const ucs_status_t status = admit(); status != UCS_OK) return status;
   if (is_staging() || wire().deferred_.has_completions()) return UCS_ERR_NO_RESOURCE;
   // That is UCP's fence, which would abort the process on an error. The user's own flush gets it.
   if ((flags & UCT_FLUSH_FLAG_REMOTE) != 0) return UCS_OK;
-  const ucs_status_t status = origin_.take_error();
-  if (status != UCS_OK && wire().is_being_flushed_) wire().engine().keep_error(status);
+  const ucs_status_t status = flush_drops_error_ ? origin_.error : origin_.take_error();
   // In UCP, another lane's completion would overwrite a status that is only returned.
   if (completion != nullptr) uct_completion_update_status(completion, status);
   return status;
@@ -232,6 +242,7 @@ void Endpoint::close_now() {
   update_hold();
   wire().deferred_.run_completions();
   close(failure_);
+  origin_.take_error();
 }
 
 void Endpoint::fence_staged() {
@@ -245,12 +256,13 @@ unsigned Endpoint::attend() {
   const bool loses_transfers = is_staging();
   close(failure_);
   reported_ = true;
+  origin_.take_error();  // what came after the failure is part of it
   if (destroyed_) return 1;
   // A peer that has merely left is ordinary at the end of a job.
   const bool ordinary = failure_ == UCS_ERR_CONNECTION_RESET;
   const std::string cause = std::move(failure_cause_);
   const bool handled = wire().report_failure(*this, failure_);
-  if (loses_transfers && !handled) wire().engine().keep_error(failure_);
+  if (loses_transfers && !handled && !has_kept_failure_) wire().engine().keep_error(failure_);
   log::at(ordinary && handled ? log::Level::diag : log::Level::error, "{}", cause);
   return 1;
 }

@@ -61,6 +61,9 @@ class Endpoint : public ucx::Endpoint {
   // Stops the wire, and completes all that is under way with `status`. May be called more than once.
   virtual void close(ucs_status_t status) = 0;
 
+  // Whether a put that the wire does by itself is under way.
+  virtual bool is_writing() const { return false; }
+
   // For a buffer that is `direct` at neither end, or at one only. `iov` is one contiguous buffer.
   ucs_status_t stage(bool is_put, const uct_iov_t& iov, const md::Access& access, std::uint64_t remote,
                      uct_rkey_t key, uct_completion_t* completion);
@@ -117,7 +120,10 @@ class Endpoint : public ucx::Endpoint {
   bool destroyed_ = false;
   bool reported_ = false;
   bool has_staged_ = false;
-  bool listed_ = false;  // for attention
+  bool listed_ = false;                             // for attention
+  bool flush_drops_error_ = false;                  // the latest flush may be part of the worker's
+  bool has_kept_failure_ = false;                   // for the next flush of the worker
+  const uct_completion_t* oldest_flush_ = nullptr;  // of those in the pending queue
   ucs_status_t failure_ = UCS_OK;
   std::string failure_cause_;
   Queue<Pending> pending_;

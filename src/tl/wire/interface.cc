@@ -1,7 +1,6 @@
 #include "tl/wire/interface.h"
 
 #include <algorithm>
-#include <thread>
 
 namespace skua::wire {
 namespace {
@@ -15,8 +14,6 @@ constexpr unsigned kPollsOfBusyWorker = 16;
 
 // Beyond this many bytes of messages for a worker that is away, its peers wait for room on the wire.
 constexpr std::size_t kMostDeferredBytes = std::size_t{4} << 20;
-
-constexpr std::chrono::milliseconds kWaitInFlush = 25ms;
 
 }  // namespace
 
@@ -80,15 +77,15 @@ bool Interface::arm_responder() {
 }
 
 unsigned Interface::follow_up(unsigned count) {
-  stirred_ = engine_.has_work() || !attention_.empty();
+  stirred_ = engine_.has_work() || !attention_.empty() || flush_gave_up_;
   if (stirred_) {
     stay_alert();
     due_ = false;
     count += engine_.progress();
-    flush_gave_up_ &= engine_.has_transfers();
+    flush_gave_up_ = flush_gave_up_ && may_still_fail();
     if (!attention_.empty() && !is_deferring()) count += run_attention();
     due_ |= count != 0;
-    is_being_flushed_ = is_being_flushed_ && !is_flushed();
+    has_just_posted_ = false;
   }
   if (progress_enabled() || is_deferring()) [[likely]]
     return count;
@@ -122,39 +119,6 @@ ucs_status_t Interface::arm_unattended(unsigned events) {
   return UCS_OK;
 }
 
-// A worker's flush in UCP takes an error only from its first calls, and drops those of the endpoints that it
-// then flushes. So the transfers under way get a short while to end before the first answer.
-bool Interface::prepare_flush() {
-  if (!engine_.has_transfers() || flush_gave_up_ || process_.inherited()) return false;
-  const auto deadline = std::chrono::steady_clock::now() + kWaitInFlush;
-  while (engine_.has_transfers() && !flush_gave_up_) {
-    if (progress_deferring() != 0) continue;
-    flush_gave_up_ = std::chrono::steady_clock::now() > deadline || has_deferred_too_much();
-    std::this_thread::yield();
-  }
-  return !deferred_.empty();
-}
-
-ucs_status_t Interface::flush(unsigned /*flags*/) {
-  ucs_status_t status = engine_.take_error();
-  for (Endpoint* endpoint : staging_) {
-    const ucs_status_t error = endpoint->origin_.take_error();
-    if (status == UCS_OK && endpoint->failure_ == UCS_OK) status = error;
-  }
-  if (status == UCS_OK && !is_flushed()) status = UCS_INPROGRESS;
-  is_being_flushed_ = status == UCS_INPROGRESS;
-  return status;
-}
-
-bool Interface::is_flushed() const {
-  if (engine_.has_transfers() || deferred_.has_completions()) return false;
-  // UCP takes its worker for flushed once the interfaces are, so its queued requests count as under way.
-  const auto has_queued = [](const Endpoint* endpoint) {
-    return !endpoint->pending_.empty() && !endpoint->reported_ && !endpoint->destroyed_;
-  };
-  return attending_.empty() && std::ranges::none_of(attention_, has_queued);
-}
-
 ucs_status_t Interface::fence() {
   for (Endpoint* endpoint : staging_) endpoint->fence_staged();
   return UCS_OK;
@@ -177,7 +141,7 @@ void Interface::shut_down() {
 
 transfer::Engine& Interface::engine_for(Endpoint& endpoint) {
   if (!endpoint.has_staged_) endpoint.has_staged_ = staging_.insert(&endpoint).second;
-  due_ = true;
+  due_ = has_just_posted_ = true;
   stay_alert();
   shared_->wake_responder();
   return engine();

@@ -31,8 +31,9 @@ class Interface : public ucx::Interface {
   int event_fd() const final { return events_.fd(); }
   ucs_status_t arm(unsigned events) final;
 
-  // The staged halves; a wire adds its own.
-  ucs_status_t flush(unsigned flags) override;
+  ucs_status_t flush(unsigned flags) final;
+
+  // The staged half; a wire adds its own.
   ucs_status_t fence() override;
 
   // For Link::take_error_notice().
@@ -76,6 +77,12 @@ class Interface : public ucx::Interface {
   // Asks for a descriptor in events() to become readable at the next event. False if one is waiting.
   virtual bool prepare_to_sleep(unsigned events) = 0;
 
+  // The wire's own half of flush(). False while something is under way.
+  virtual bool flush_wire() = 0;
+
+  // Whether a put that the wire does by itself is under way.
+  virtual bool is_writing() const { return false; }
+
   void shut_down();
 
  private:
@@ -83,6 +90,9 @@ class Interface : public ucx::Interface {
 
   unsigned resume() final { return shared_->resume(); }
   bool prepare_flush() final;
+  bool may_still_fail() const { return engine_.has_transfers() || is_writing(); }
+  bool may_drop_endpoint_error() const;
+  bool has_error() const;
   bool is_flushed() const;
   transfer::Engine& engine_for(Endpoint& endpoint);
   void forget_staging(Endpoint& endpoint);
@@ -107,8 +117,8 @@ class Interface : public ucx::Interface {
   std::unordered_set<Endpoint*> staging_;  // have used the engine
   bool stirred_ = false;                   // the engine or an endpoint may have work
   bool due_ = false;                       // work has come, or got on, since progress last found it stuck
-  bool is_being_flushed_ = false;
-  bool flush_gave_up_ = false;  // waiting for transfers that have still not ended
+  bool has_just_posted_ = false;           // to the engine, since the last progress or flush
+  bool flush_gave_up_ = false;             // waiting for transfers that have still not ended
 
   // While UCP has not enabled progress:
   bool worked_lately_ = false;

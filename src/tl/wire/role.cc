@@ -4,11 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <span>
 
 #include "base/ucx/version.h"
 #include "tl/wire/domain.h"
 #include "tl/wire/marker.h"
+#include "tl/wire/ucp_settings.h"
 
 namespace skua::wire {
 namespace {
@@ -31,56 +31,6 @@ constexpr double kMixedBandwidth = 13e9;
 // stays: UCP watches the events only of an interface that has some kind of message.
 constexpr std::uint64_t kHostServices =
     UCT_IFACE_FLAG_AM_BCOPY | UCT_IFACE_FLAG_AM_ZCOPY | UCT_IFACE_FLAG_EP_CHECK | UCT_IFACE_FLAG_PUT_SHORT;
-
-// UCP's own settings, as the environment and the configuration files give them.
-class UcpSettings {
- public:
-  UcpSettings() {
-    ucs_config_global_list_entry_t entry{};
-    entry.name = "skua";
-    entry.table = table();
-    entry.size = sizeof values_;
-    valid_ = ucs_config_parser_fill_opts(&values_, &entry, UCS_DEFAULT_ENV_PREFIX, 0) == UCS_OK;
-  }
-  UcpSettings(const UcpSettings&) = delete;
-  UcpSettings& operator=(const UcpSettings&) = delete;
-  ~UcpSettings() {
-    if (valid_) ucs_config_parser_release_opts(&values_, table());
-  }
-
-  bool weighs_protocols() const { return valid_ && values_.protocols != 0; }
-
-  // Of a transport that no alias stands for.
-  bool enables(std::string_view transport) const {
-    return values_.transports.mode == UCS_CONFIG_ALLOW_LIST_ALLOW
-               ? lists(UCS_CONFIG_ALLOW_LIST_ALLOW, transport)
-               : !lists(UCS_CONFIG_ALLOW_LIST_NEGATE, transport);
-  }
-
-  bool lists(ucs_config_allow_list_mode_t mode, std::string_view transport) const {
-    if (!valid_ || values_.transports.mode != mode) return false;
-    const std::span names(values_.transports.array.names, values_.transports.array.count);
-    return std::ranges::any_of(names,
-                               [&](const char* name) { return transport == name + int{*name == '\\'}; });
-  }
-
- private:
-  struct Values {
-    ucs_config_allow_list_t transports;
-    int protocols;
-  };
-
-  static ucs_config_field_t* table() {
-    static ucs_config_field_t fields[] = {
-        {"TLS", "all", "", offsetof(Values, transports), UCS_CONFIG_TYPE_ALLOW_LIST},
-        {"PROTO_ENABLE", "y", "", offsetof(Values, protocols), UCS_CONFIG_TYPE_BOOL},
-        {}};
-    return fields;
-  }
-
-  Values values_{};
-  bool valid_ = false;
-};
 
 // Whether one of UCX's own components has found something to drive here.
 bool stock_has(std::string_view name) {

@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "base/ucx/boundary.h"
 #include "tl/wire/interface.h"
+#include "tl/wire/ucp_settings.h"
 
 namespace skua::wire {
 namespace {
@@ -56,7 +57,8 @@ void Worker::stop_all_at_exit() {
   }
 }
 
-Worker::Worker(const Settings& settings) : pool_bytes_(settings.stage_bytes) {
+Worker::Worker(const Settings& settings)
+    : pool_bytes_(settings.stage_bytes), flushes_endpoints_(UcpSettings().flushes_endpoints()) {
   if (!settings.responder_thread) return;
   try {
     interruption_ = PrivateDescriptor(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));

@@ -31,6 +31,10 @@ class Worker {
   Result<std::shared_ptr<transfer::HostPool>> host_pool();
   bool has_responder() const { return responder_.joinable(); }
 
+  // Whether UCP's flush of the worker flushes each endpoint: see flush.cc.
+  bool flushes_endpoints() const { return flushes_endpoints_; }
+
+  const std::vector<Interface*>& interfaces() const { return interfaces_; }
   void add(Interface& interface);
   void remove(Interface& interface);
 
@@ -59,6 +63,7 @@ class Worker {
 
   ucx::WorkerLock lock_;
   const std::size_t pool_bytes_;
+  const bool flushes_endpoints_;
   std::shared_ptr<transfer::HostPool> host_pool_;
   std::vector<Interface*> interfaces_;
   bool engaged_ = false;

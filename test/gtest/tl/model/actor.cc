@@ -167,6 +167,11 @@ class Actor {
     collect();
     if (verb == Verb::flush || verb == Verb::flush_all)
       wait_until([&] { return operation.status != UCS_INPROGRESS; });
+    // UCP ends a worker's flush at the first error, so it is the next one that waits for the other peers.
+    if (verb == Verb::flush_all && operation.status != UCS_OK) {
+      Operation again{.verb = verb};
+      start(again);
+    }
   }
 
   void* post(Operation& operation) {

@@ -27,7 +27,7 @@ bool is_confirmed(std::span<const Operation> rest) {
   if (first.has_local_end() ? first.verb != Verb::put : first.option) return true;
   for (const Operation& later : rest) {
     if (later.has_peer() && later.peer != first.peer) continue;
-    if (later.verb == Verb::abort || (later.verb == Verb::fence && later.status != UCS_OK)) return false;
+    if (later.verb == Verb::abort) return false;
     if (later.verb == Verb::flush || later.verb == Verb::flush_all || later.verb == Verb::close)
       return later.status == UCS_OK;
   }

@@ -39,7 +39,8 @@ Script::Options read_options(std::uint64_t seed) {
                           {},
                           std::stoull(setting("SKUA_MODEL_BYTES", "2000000")),
                           setting("SKUA_MODEL_ATOMICS", seed % 2 == 0 ? "1" : "0") == "1",
-                          !on_shm()};
+                          !on_shm(),
+                          setting("UCX_SKUA_ROUTES", "staged").find("staged") == std::string::npos};
   if (options.most_bytes < 8192 || options.most_bytes > kMostBytes)
     throw std::out_of_range("SKUA_MODEL_BYTES");
   for (const std::string& name : list_setting("SKUA_MODEL_MEMORY", kUsualMemories))

@@ -82,8 +82,9 @@ Round Script::start() {
 Round Script::traffic() {
   fault_ = below(2) == 0 ? Fault::none : options_.faults[below(options_.faults.size())];
   const bool bad_key = fault_ >= Fault::stale_key && fault_ <= Fault::free;
-  const bool ends_connections =
-      fault_ == Fault::abort || fault_ == Fault::death || (bad_key && options_.bad_keys_end_connections);
+  const bool ends_connections = fault_ == Fault::abort || fault_ == Fault::death ||
+                                (bad_key && options_.bad_keys_end_connections) ||
+                                (fault_ == Fault::driver && options_.failed_copies_end_connections);
   if (options_.atomics && ends_connections) fault_ = Fault::none;
   victim_ = below(kRanks);
   other_ = (victim_ + 1 + below(kRanks - 1)) % kRanks;
@@ -268,7 +269,9 @@ void Script::add_ordering(int rank, int peer, Verb verb) {
   const bool suspect = verb == Verb::flush
                            ? is_suspect(rank, peer)
                            : is_suspect(rank, (rank + 1) % kRanks) || is_suspect(rank, (rank + 2) % kRanks);
-  main_[rank].push_back({.verb = verb, .peer = peer, .expect = suspect ? Expect::either : Expect::success});
+  // A fence reports no error, but its rank may have died.
+  const bool may_fail = verb == Verb::fence ? fault_ == Fault::death && rank == victim_ : suspect;
+  main_[rank].push_back({.verb = verb, .peer = peer, .expect = may_fail ? Expect::either : Expect::success});
   for (Claim& held : claims_)
     held.ordered |= held.rank == rank && (verb != Verb::flush || held.target == peer);
 }

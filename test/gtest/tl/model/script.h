@@ -30,7 +30,8 @@ class Script {
     std::size_t most_bytes;
     // UCP has atomics only without peer-failure mode, and there no rank can lose a peer or close by force.
     bool atomics;
-    bool bad_keys_end_connections;  // and an atomic on a failed endpoint makes UCP abort
+    bool bad_keys_end_connections;       // and an atomic on a failed endpoint makes UCP abort
+    bool failed_copies_end_connections;  // with no route left to try
   };
 
   Script(std::uint64_t seed, Options options) : random_(seed), options_(std::move(options)) {}

@@ -1,0 +1,114 @@
+#include <csignal>
+
+#include "gtest/support/log_capture.h"
+#include "gtest/tl/wire/remote_rank.h"
+
+// Which of UCP's flushes and fences reports a put that has failed.
+namespace skua::test {
+namespace {
+
+using enum RemoteRank::Verb;
+
+constexpr std::size_t kLength = 100'000;
+
+// The parameter: UCX_FLUSH_WORKER_EPS.
+class FlushErrors : public testing::TestWithParam<const char*> {
+ protected:
+  ~FlushErrors() override {
+    for (const char* text : {"staging instead of zero-copy", "the peer refused a put", "flush"})
+      LogCapture::claim(text);
+  }
+
+  Rank::Peer& connect(RemoteRank& other) {
+    Rank::Peer& peer = own.connect(other.card());
+    EXPECT_EQ(own.wait(own.put(peer, source.data(), kLength)), UCS_OK);
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
+    return peer;
+  }
+
+  // As MPI does, it does not look at the request.
+  void put(const Rank::Peer& peer, std::size_t length = kLength) {
+    void* request = own.put(peer, source.data(), length);
+    if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
+  }
+
+  void* flush_worker() const {
+    const ucp_request_param_t plain{};
+    return ucp_worker_flush_nbx(own.worker, &plain);
+  }
+
+  LogCapture log;
+  const ScopedEnvironment setting{"UCX_FLUSH_WORKER_EPS", GetParam()};
+  const bool flushes_endpoints = std::string_view(GetParam()) == "y";
+  const Guarded source{Memory::host, kLength};
+  Rank own;
+};
+
+TEST_P(FlushErrors, AFenceLeavesTheErrorToTheNextFlush) {
+  RemoteRank other(staged_memory(), kLength);
+  const Rank::Peer& peer = connect(other);
+  ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
+  for (const bool of_worker : {false, true}) {
+    put(peer);
+    EXPECT_EQ(ucp_worker_fence(own.worker), UCS_OK);
+    EXPECT_EQ(own.wait(of_worker ? flush_worker() : own.flush(peer)), UCS_ERR_INVALID_ADDR);
+    EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+  }
+}
+
+// UCP would free its request while the flush of the first endpoint still refers to it.
+TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
+  RemoteRank stopped(staged_memory(), kLength);
+  RemoteRank renewed(staged_memory(), kLength);
+  const Rank::Peer& slow = connect(stopped);
+  const Rank::Peer& stale = connect(renewed);
+  for (int i = 0; i < 4; ++i) connect(renewed);  // so that UCP is not through with them at once
+  ASSERT_EQ(renewed.ask(own, {renew}), UCS_OK);
+  stopped.signal(SIGSTOP);
+  own.until([] { return false; }, 100ms);
+  put(slow);
+  void* flushing = flush_worker();
+  own.progress();
+  own.wait(own.put(stale, source.data(), kLength));
+  const ucs_status_t early = own.wait(flushing, flushes_endpoints ? 200ms : 30s);
+  stopped.signal(SIGCONT);
+  ASSERT_EQ(early, flushes_endpoints ? UCS_INPROGRESS : UCS_ERR_INVALID_ADDR);
+  if (!flushes_endpoints) return;
+  EXPECT_EQ(own.wait(flushing), UCS_OK);
+  EXPECT_EQ(own.wait(flush_worker()), UCS_ERR_INVALID_ADDR);
+}
+
+TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
+  RemoteRank other(staged_memory(), kLength);
+  const Rank::Peer& peer = connect(other);
+  other.signal(SIGSTOP);
+  own.until([] { return false; }, 100ms);
+  put(peer, 8);
+  other.signal(SIGKILL);
+  ASSERT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
+  EXPECT_EQ(own.wait(flush_worker()), peer.failure);
+  EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+  LogCapture::claim(wire_name());
+}
+
+TEST_P(FlushErrors, APutThatTheNicRefusesFailsTheWorkersFlush) {
+  if (on_shm()) GTEST_SKIP() << "for RDMA";
+  RemoteRank other(Memory::host, kLength);
+  const Rank::Peer& peer = connect(other);
+  ASSERT_EQ(own.wait(own.put(peer, source.data(), 8, std::size_t{1} << 30)), UCS_OK);
+  const auto start = std::chrono::steady_clock::now();
+  void* flushing = flush_worker();
+  const bool gave_up = UCS_PTR_IS_PTR(flushing) && std::chrono::steady_clock::now() - start > 25ms;
+  ucs_status_t status = own.wait(flushing);
+  ASSERT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
+  if (status == UCS_OK && gave_up && flushes_endpoints) status = own.wait(flush_worker());
+  EXPECT_EQ(status, UCS_ERR_CONNECTION_RESET);
+  EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+  LogCapture::claim(wire_name());
+}
+
+INSTANTIATE_TEST_SUITE_P(, FlushErrors, testing::Values("y", "n"),
+                         [](const auto& setting) { return setting.param; });
+
+}  // namespace
+}  // namespace skua::test
