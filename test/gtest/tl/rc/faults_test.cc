@@ -223,8 +223,11 @@ TEST_F(Faults, APeerThatVanishesIsNoticedWhileWeOnlyWait) {
     Ends ends;
     ends.b_is_stalled = true;
     Completion& waiting = ends.completions.emplace_back();
-    for (int i = 0; i < (for_credits ? 16 : 1); ++i) ASSERT_EQ(ends.signal(), UCS_OK);
-    ASSERT_EQ(ends.flush(), UCS_OK);
+    ASSERT_EQ(ends.signal(), UCS_OK);
+    // With nothing under way, only a lack of credits refuses a message. Their number depends on the NIC.
+    do {
+      ASSERT_EQ(ends.flush(), UCS_OK);
+    } while (for_credits && uct_ep_am_short(ends.endpoint, UctSide::kMessageId, 0, nullptr, 0) == UCS_OK);
     if (!for_credits) {
       Guarded& remote = ends.buffer(Memory::cuda_pool, 100);
       const uct_iov_t local = ends.a.add(ends.buffer(Memory::host, 100)).iov;

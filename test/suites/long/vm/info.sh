@@ -18,8 +18,11 @@ check "this kernel rules out AMD's dma-buf" reports 'rxe0:1 staged inferred' 'p2
     with_build --sim rocm env -u UCX_SKUA_KERNEL_CONFIG skua_info
 check "the probe verifies staging where the NIC imports no dma-buf" \
     reports 'rxe0:1 staged verified' 'nic-no-dmabuf' -- cuda SKUA_SIM_NIC_DMABUF=0 skua_info --probe
-check "the probe sees that an AMD buffer stays in VRAM" \
-    reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES $' -- amd_with_counter skua_info --probe
+stays_in_vram() {
+    reports 'rxe0:1 dmabuf verified' -- amd_with_counter skua_info --probe 2>"$scratch/report"
+    ! grep -i vram "$scratch/report"
+}
+check "the probe sees that an AMD buffer stays in VRAM" stays_in_vram
 check "the header shows peer memory that a trial has used" reports 'peer memory yes \(a trial\)' -- \
     cuda SKUA_SIM_NO_DMABUF=all SKUA_SIM_PEERMEM=1 skua_info --probe
 full_bar() {
