@@ -3,7 +3,7 @@
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
-check_gtest "registry, engine and formats" "$build/transfer_test"
+limit=240 check_gtest "registry, engine and formats" "$build/transfer_test"
 limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:FlushErrors.*Nic*'
 on_route() { # ROUTE
     UCX_SKUA_ROUTES=$1,staged limit=240 check_gtest "transfers and faults by $1" with_build --sim cuda,rocm "$build/wire_test" \
