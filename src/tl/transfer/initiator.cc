@@ -347,8 +347,7 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
     if (reply.status == UCS_ERR_UNREACHABLE && transfer->path == Path::relay) {
       mapper_.stop_relaying(*link.local_peer(), user_of(*transfer), transfer->key.token());
     }
-    const bool is_final = reply.status == UCS_ERR_INVALID_ADDR || reply.status == UCS_ERR_REJECTED;
-    fail(*transfer, refused_by_peer(*transfer, error_in(reply)), !is_final);
+    fail(*transfer, refused_by_peer(*transfer, error_in(reply)), !is_users_mistake(reply.status));
   } else if (transfer != nullptr && transfer->kind == Kind::atomic && transfer->local != 0) {
     const auto narrow = static_cast<std::uint32_t>(reply.value);
     const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
@@ -376,6 +375,8 @@ void Initiator::fail(Transfer& transfer, const Error& error, bool may_retry) {
     last_refusal_ = error.message;
   } else {
     refuse(*transfer.link, *transfer.origin, error);
+    if (transfer.kind == Kind::put && !is_users_mistake(error.status))
+      transfer.origin->lost_put = error.status;
   }
   const bool was_unstarted = transfer.unstarted;
   dequeue(transfer);

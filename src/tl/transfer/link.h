@@ -17,6 +17,11 @@ namespace skua::transfer {
 struct Request;
 struct Transfer;
 
+// A wrong key, range or right is a mistake in a put or get, and nothing waits for those at the target.
+constexpr bool is_users_mistake(ucs_status_t status) {
+  return status == UCS_ERR_INVALID_ADDR || status == UCS_ERR_REJECTED;
+}
+
 // One endpoint's share of a link's transfers.
 struct Origin {
   // The first failure since the last call.
@@ -27,6 +32,7 @@ struct Origin {
   std::uint64_t completed = 0;
   std::size_t copies = 0;  // that the scheduler has
   ucs_status_t error = UCS_OK;
+  ucs_status_t lost_put = UCS_OK;  // of one that may have been a rendezvous's
 };
 
 // What a worker of this host shares with us.

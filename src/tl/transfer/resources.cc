@@ -65,8 +65,7 @@ void Resources::enqueue(Fragment& fragment) {
 }
 
 void Resources::notify_peer(Link& link, const Error& error) {
-  // A wrong key, range or right is a mistake in a put or get, and nothing waits for those at the target.
-  if (error.status == UCS_ERR_INVALID_ADDR || error.status == UCS_ERR_REJECTED) return;
+  if (is_users_mistake(error.status)) return;
   link.state.error_notice = error;
   send_error_notice(link);
   if (link.state.error_notice) schedule(link);

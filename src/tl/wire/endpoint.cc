@@ -71,6 +71,9 @@ void Endpoint::destroy() {
 }
 
 ucs_status_t Endpoint::admit_slowly() {
+  // Behind the fence, a rendezvous would tell the receiver that its bytes are in place.
+  if (fenced_ && origin_.lost_put != UCS_OK)
+    fail(skua::fail(origin_.lost_put, "a put has failed, so nothing that a fence orders after it is sent"));
   if (failure_ != UCS_OK) return reported_ || destroyed_ ? failure_ : UCS_ERR_NO_RESOURCE;
   if (fenced_ && !is_staging()) {
     fenced_ = false;
@@ -246,7 +249,7 @@ void Endpoint::close_now() {
 }
 
 void Endpoint::fence_staged() {
-  fenced_ = is_staging();
+  fenced_ = is_staging() || origin_.lost_put != UCS_OK;
   update_hold();
 }
 

@@ -14,7 +14,7 @@ for nic in "${nic_profiles[@]}"; do
         rc_tests 'Operations.ZeroCopy*:Operations.Direct*:Operations.AnEndpoint*:Faults.AccessBeyond*'
 done
 UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
-    wire_tests 'Transport.*:FlushErrors.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'
+    wire_tests 'Transport.*:FailedPut.*:FlushErrors.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "no stale key without hooks" reused_addresses
 
 check "10 MiB of ROCm memory go by dma-buf" carried dmabuf 1 ten_mebibytes rocm

@@ -166,6 +166,27 @@ TEST_F(Transport, NothingOvertakesAStagedPutAfterAFence) {
   }
 }
 
+using FailedPut = Transport;
+
+// A rendezvous says "done" in this way, and the receiver would take a buffer without its bytes.
+TEST_F(FailedPut, HoldsBackTheMessageBehindItsFence) {
+  sim::Control* sim = sim::control();
+  if (sim == nullptr) GTEST_SKIP() << "only a simulated driver fails on demand";
+  Guarded& local = buffer(Memory::host, 100'000);
+  Guarded& remote = buffer(staged_memory(), local.size());
+  const uct_iov_t from = a.add(local).iov;
+  const uct_rkey_t key = b->add(remote).key;
+  ASSERT_EQ(put(from, remote.address(), key), UCS_OK);
+  b->on_message = [](std::span<const std::byte>) { ADD_FAILURE() << "the message has arrived"; };
+  sim->fail("async:1+");
+  EXPECT_EQ(uct_ep_put_zcopy(endpoint, &from, 1, remote.address(), key, nullptr), UCS_INPROGRESS);
+  EXPECT_EQ(uct_ep_fence(endpoint, 0), UCS_OK);
+  EXPECT_EQ(signal(), UCS_ERR_IO_ERROR);
+  sim->fail("");
+  EXPECT_EQ(a.failures.size(), 1);
+  EXPECT_GT(LogCapture::claim("skua"), 0);
+}
+
 TEST_F(Transport, AnInterfaceFlushWaitsForStagedBytes) {
   Guarded& local = buffer(Memory::host, kMiB);
   Guarded& remote = buffer(staged_memory(), kMiB);
