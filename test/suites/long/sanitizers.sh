@@ -14,12 +14,12 @@ for sanitizer in asan tsan; do
     # UCX's madvise hook takes a lock as a thread ends, when TSan has forgotten the thread, and TSan crashes.
     [[ $sanitizer != tsan ]] || export UCX_MEM_MMAP_HOOK_MODE=none
 
-    # Each suite knows how to start its own programs.
+    # Each suite knows how to start its own programs. A variant has no stand-in for /dev/kfd.
     while read -r file; do
         check_output "$sanitizer: the GoogleTest programs of ${file#"$top/test/suites/"}" '^passed ' \
             env -u SKUA_SUITE_READY -u SKUA_ONLY SKUA_VM_OPTIONS='-t 4000' \
             SKUA_BUILD="$variant" SKUA_GTEST_ONLY=1 bash "$file"
-    done < <(grep -lE '^[^#]*check_gtest "' "$top"/test/suites/{host,vm}/*.sh)
+    done < <(grep -lE '^[^#]*check_gtest "' --exclude=kfd.sh "$top"/test/suites/{host,vm}/*.sh)
 
     run=(env SKUA_BUILD="$variant" "$top/contrib/with-build" --sim 'cuda,rocm')
     for wire in skua_shm sm; do
