@@ -132,6 +132,8 @@ TEST_F(Faults, HandshakesSurviveLossAndDuplication) {
     shell("tc qdisc replace dev " + end + " root netem loss 0% duplicate 0%");
   EXPECT_TRUE(ends.until([&] { return received == 12; }));
   EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 2 + 3 * 12; })) << sim.describe_live();
+  // By chance, all tries on a home rail are lost, and a sibling's stands in.
+  LogCapture::claim("has lost the rail");
 }
 
 TEST_F(Faults, TwoPercentLossCostsOnlyTime) {
