@@ -1,5 +1,6 @@
 #include "base/ucx/interface.h"
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -61,7 +62,10 @@ bool on_same_device(const Interface& interface, const PeerAddress& peer) {
   interface.describe(attributes);
   std::string own(attributes.device_addr_len, '\0');
   interface.write_device_address(reinterpret_cast<uct_device_addr_t*>(own.data()));
-  return own.empty() || (peer.device != nullptr && std::memcmp(own.data(), peer.device, own.size()) == 0);
+  if (own.empty() || peer.device == nullptr) return own.empty();
+  // Not memcmp(), which may read on: a connection manager's address is shorter, and differs in its first
+  // byte.
+  return std::mismatch(own.begin(), own.end(), reinterpret_cast<const char*>(peer.device)).first == own.end();
 }
 
 int reaches(uct_iface_h interface, const abi::ReachParameters* parameters) {
