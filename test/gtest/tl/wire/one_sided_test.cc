@@ -71,7 +71,8 @@ class Target : public OneSided, public testing::WithParamInterface<const char*> 
 #ifdef __SANITIZE_ADDRESS__
     return memory() == Memory::host;
 #else
-    return false;
+    const char* hooks = std::getenv("UCX_MEM_MMAP_HOOK_MODE");
+    return memory() == Memory::host && hooks != nullptr && std::string_view(hooks) == "none";
 #endif
   }
 
@@ -111,7 +112,7 @@ TEST_P(Target, GetsTheMessagesThatCameWhileItWasAway) {
 
 TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
   if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC fails the whole endpoint";
-  if (frees_unseen()) GTEST_SKIP() << "ASan's free() unmaps nothing";
+  if (frees_unseen()) GTEST_SKIP() << "UCX's hooks do not see this free()";
   const Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
@@ -135,7 +136,7 @@ TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
 
 TEST_P(Target, MemoryThatWasFreedUnderItsMappingTakesNoPut) {
   if (!on_shm() && memory() != staged_memory()) GTEST_SKIP() << "a NIC keeps the old pages";
-  if (frees_unseen()) GTEST_SKIP() << "ASan's free() unmaps nothing";
+  if (frees_unseen()) GTEST_SKIP() << "UCX's hooks do not see this free()";
   RemoteRank large(memory(), 40 * kMiB);  // the C library unmaps so much at once
   const Rank::Peer& peer = own.connect(large.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));

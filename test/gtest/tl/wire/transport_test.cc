@@ -115,16 +115,17 @@ TEST_F(Transport, MessagesKeepTheirOrderThroughThePendingQueue) {
   };
   std::deque<Sender> senders;
   std::size_t queued = 0;
-  for (std::uint64_t n = 0; n < kCount; ++n) {
+  // The peer's responder may keep up with a slow sender, until it holds all that it may.
+  for (std::uint64_t n = 0; n < kCount || (queued == 0 && n < 100 * kCount); ++n) {
     Sender& sender = senders.emplace_back(Sender{{}, endpoint, &a.attributes, n});
     sender.func = [](uct_pending_req_t* request) { return static_cast<Sender*>(request)->send(); };
-    if (n % 300 == 299) uct_worker_progress(b->worker);
+    if (n < kCount && n % 300 == 299) uct_worker_progress(b->worker);
     if (sender.send() == UCS_OK) continue;
     ASSERT_EQ(uct_ep_pending_add(endpoint, &sender, 0), UCS_OK);
     ++queued;
   }
   EXPECT_GT(queued, 0);
-  EXPECT_TRUE(until([&] { return received == kCount; }));
+  EXPECT_TRUE(until([&] { return received == senders.size(); }));
 }
 
 // UCP asks only the interfaces whether a worker is flushed, also while its own requests are queued.
