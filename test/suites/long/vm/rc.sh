@@ -33,6 +33,8 @@ UCX_SKUA_ROUTES=staged check_gtest "each call of a GPU's driver fails in turn" w
 SKUA_THOROUGH=1 check_gtest "each verbs call fails in turn" \
     with_build --sim cuda,rocm "$build/rc_test" --gtest_filter='Faults.EachVerbsCall*'
 
-SKUA_INCAST=256 check_gtest "incast from 256 workers" rc_tests 'Nics.Incast*'
+# They are all in one process.
+with_many_descriptors() { ulimit -n 16384 && "$@"; }
+SKUA_INCAST=256 check_gtest "incast from 256 workers" with_many_descriptors rc_tests 'Nics.Incast*'
 
 check "a short message takes fewer instructions than on rc_verbs" "$top/bench/count-instructions"
