@@ -72,7 +72,7 @@ skua_grid_%: $(srcdir)/bench/grid/%.cc libbenchgrid.la
 	$(AM_V_GEN)$(CXX) $(BENCH_CPPFLAGS) -isystem $(GRID_PREFIX)/include $(AM_CXXFLAGS) $(CXXFLAGS) -fPIC $< \
 	  $(LDFLAGS) .libs/libbenchgrid.a $(GRID_PREFIX)/lib/lib$*.so -Wl,--allow-shlib-undefined -ldl -o $@
 
-EXTRA_DIST += bench/compare bench/grid/mpi.cc bench/grid/ucc.cc $(addprefix bench/comparison/,cases.py cells.py grid.py grid_report.py \
+EXTRA_DIST += bench/compare bench/grid/mpi.cc bench/grid/ucc.cc $(addprefix bench/comparison/,cases.py cells.py grid.py grid_report.py verdicts.py \
 	grid_options.py jobs.py markdown.py parts.py plot.py report.py results.py tools.py)
 dist_man_MANS += docs/man/skua_perftest.1
 

@@ -1,31 +1,30 @@
 """Measures the grid: each cell on every side in turn."""
 
 import re
-import statistics
 import time
 from collections import Counter
 from dataclasses import asdict, dataclass, field
-from itertools import groupby
 from typing import TextIO
 
 from .cases import QUICK_HOOKS
-from .cells import MEMORIES, PARITY, PROGRAMS, Cell, Side
+from .cells import MEMORIES, PROGRAMS, Cell, Side
 from .jobs import END_LIMIT_S, Job, Programs, gpu_mode, mps_has_served
 from .results import Record, Results
 from .tools import Failed, Tools
+from .verdicts import Speeds, is_outrun, is_undecided
 
 # Where skua_core_read_counters has the bytes of each route.
 ROUTES = {"dmabuf": 0, "peermem": 1, "staged": 2, "host": 3, "ipc": 8, "relay": 9}
 MOST_FAILURES = 3  # of one job; each costs a new start
-GROUP_START_S, START_UP_S = 5, 0.25  # what the budget sets aside
-CLOSE = 0.1  # to PARITY, on either side: such a cell gets three times the rounds
+GROUP_START_S = 5  # what the budget sets aside
 
 
 @dataclass
 class Plan:
     cells: list[Cell]
     sides: list[Side]
-    rounds: int
+    rounds: int  # in one start of the ranks
+    starts: int  # at most; the later ones are for the cells that noise could decide
     seconds: float  # of one sample
     budget: float  # rounds are dropped to stay within it
     patience: float  # for one sample
@@ -51,8 +50,10 @@ class Group:
     plan: Plan
     results: Results
     log: TextIO
-    environment: dict[str, str]
+    mode: str
     cells: list[Cell]
+    environment: dict[str, str] = field(default_factory=dict)
+    speeds: dict[Cell, Speeds] = field(default_factory=dict)
     jobs: dict[tuple[Side, str], Job] = field(default_factory=dict)
     failures: Counter[tuple[Side, str]] = field(default_factory=Counter)
     failed: set[tuple[Side, str, str, str]] = field(default_factory=set)
@@ -71,9 +72,13 @@ class Group:
                 if side.measures(cell) and self.failures[self.key(side, cell)] < MOST_FAILURES
                 and (side, cell.load, cell.memory, cell.work) not in self.failed]
 
-    def start(self) -> None:
+    def cells_after(self, starts: int) -> list[Cell]:
+        return [cell for cell in self.cells if not starts or is_undecided(self.speeds.get(cell, {}), starts)]
+
+    def start(self, cells: list[Cell], environment: dict[str, str]) -> None:
         """All at once, and to the end: a job that is starting would disturb the others' samples."""
-        first = {self.key(side, cell): (side, cell) for cell in self.cells[::-1] for side in self.sides_of(cell)}
+        self.environment = environment
+        first = {self.key(side, cell): (side, cell) for cell in cells[::-1] for side in self.sides_of(cell)}
         for side, cell in first.values():
             self.job(side, cell)
         for key, (side, cell) in first.items():
@@ -91,6 +96,7 @@ class Group:
         give_up = time.monotonic() + END_LIMIT_S
         for job in self.jobs.values():
             job.end(give_up)
+        self.jobs.clear()
 
     def fail(self, side: Side, cell: Cell, error: Failed) -> None:
         self.results.add(part="failure", during="grid", config=side.name, kind=side.kind, cell=asdict(cell),
@@ -115,31 +121,17 @@ class Group:
                          took_s=round(time.monotonic() - start, 4))
         return float(found["gb_s"] if cell.metric == "gb_s" else 1 / found["latency_us"])
 
-    def measure(self, cell: Cell, until: float) -> None:
-        speeds: dict[Side, list[float]] = {}
-        for number in range(3 * self.plan.rounds):
-            if number and (time.monotonic() > until or (number >= self.plan.rounds and not is_close(speeds))):
+    def measure(self, cell: Cell, starts: int, until: float) -> None:
+        speeds = self.speeds.setdefault(cell, {})
+        for number in range(self.plan.rounds):
+            if number and time.monotonic() > until:
                 break
             # Every other round runs backwards, so that a drift favours nobody.
-            for side in self.sides_of(cell)[:: -1 if number % 2 else 1]:
-                if number > 1 and side.kind == "stock" and is_outrun(side, speeds):
+            for side in self.sides_of(cell)[:: -1 if (starts + number) % 2 else 1]:
+                if starts + number > 1 and side.kind == "stock" and is_outrun(side, speeds):
                     continue
                 if speed := self.sample(side, cell):
                     speeds.setdefault(side, []).append(speed)
-
-
-def best_stock(speeds: dict[Side, list[float]]) -> float:
-    return max((statistics.median(found) for side, found in speeds.items() if side.kind == "stock"), default=0)
-
-
-def is_outrun(side: Side, speeds: dict[Side, list[float]]) -> bool:
-    return max(speeds.get(side, [0])) < best_stock(speeds) / 3
-
-
-def is_close(speeds: dict[Side, list[float]]) -> bool:
-    best = best_stock(speeds)
-    return any(abs(statistics.median(found) - PARITY * best) < CLOSE * best
-               for side, found in speeds.items() if side.kind == "skua")
 
 
 def time_start_up(plan: Plan, tools: Tools, results: Results, environment: dict[str, str]) -> None:
@@ -156,35 +148,46 @@ def time_start_up(plan: Plan, tools: Tools, results: Results, environment: dict[
                 sides.remove(side)
 
 
-def run(plan: Plan, tools: Tools, results: Results) -> None:
-    end, left = time.monotonic() + plan.budget, len(plan.cells)
-    groups = len({(cell.gpu, cell.ranks) for cell in plan.cells if cell.gpu != "-"})
-    reserved = groups * GROUP_START_S + plan.start_up_rounds * len(plan.sides) * START_UP_S
-    results.add(part="sides", seconds=plan.seconds, sides=[asdict(side) for side in plan.sides])
-    # Host cells run beside the first GPU mode.
-    modes = list(dict.fromkeys(cell.gpu for cell in plan.cells if cell.gpu != "-")) or ["sliced"]
-    for mode in modes:
-        chosen = sorted((cell for cell in plan.cells if cell.gpu == mode or (cell.gpu == "-" and mode == modes[0])),
-                        key=lambda cell: cell.order()[1:])
+def measure_once(groups: list[Group], starts: int, tools: Tools, end: float) -> None:
+    """Starts each group that still has cells to measure after so many `starts`."""
+    work = [(group, cells) for group in groups if (cells := group.cells_after(starts))]
+    reserved, left = len(work) * GROUP_START_S, sum(len(cells) for _, cells in work)
+    for group, cells in work:
+        if starts and time.monotonic() + GROUP_START_S > end:
+            return
         try:
-            with gpu_mode(mode, tools.log) as environment:
-                for _, cells in groupby(chosen, key=lambda cell: cell.ranks):
-                    group = Group(plan, results, tools.log, environment, list(cells))
-                    try:
+            with gpu_mode(group.mode, tools.log) as environment:
+                try:
+                    tools.require_time()
+                    group.start(cells, environment)
+                    reserved -= GROUP_START_S
+                    if group.mode == "mps" and group.jobs and not mps_has_served(environment):
+                        raise Failed("the ranks did not reach the daemon, and would be time-sliced")
+                    for cell in cells:
+                        if starts and time.monotonic() > end:
+                            return
                         tools.require_time()
-                        group.start()
-                        reserved = max(0, reserved - GROUP_START_S)
-                        if mode == "mps" and group.jobs and not mps_has_served(environment):
-                            results.add(part="failure", during="grid", config=mode, kind="machine",
-                                        text="the ranks did not reach the daemon, and were time-sliced")
-                        for cell in group.cells:
-                            tools.require_time()
-                            group.measure(cell, time.monotonic() + (end - reserved - time.monotonic()) / left)
-                            left -= 1
-                    finally:
-                        group.end()
-                if mode == modes[0]:
-                    time_start_up(plan, tools, results, environment)
-                    reserved = max(0, reserved - plan.start_up_rounds * len(plan.sides) * START_UP_S)
+                        group.measure(cell, starts, time.monotonic() + (end - reserved - time.monotonic()) / left)
+                        left -= 1
+                finally:
+                    group.end()
         except Failed as error:
-            results.add(part="failure", during="grid", config=mode, kind="machine", text=str(error))
+            group.results.add(part="failure", during="grid", config=group.mode, kind="machine", text=str(error))
+
+
+def run(plan: Plan, tools: Tools, results: Results) -> None:
+    end = time.monotonic() + plan.budget
+    results.add(part="sides", seconds=plan.seconds, sides=[asdict(side) for side in plan.sides])
+    # Host cells and start-up run beside the first GPU mode.
+    first = next((cell.gpu for cell in plan.cells if cell.gpu != "-"), "sliced")
+    chosen: dict[tuple[str, int], list[Cell]] = {}
+    for cell in sorted(plan.cells, key=lambda cell: cell.order()[1:]):
+        chosen.setdefault((first if cell.gpu == "-" else cell.gpu, cell.ranks), []).append(cell)
+    groups = [Group(plan, results, tools.log, mode, cells) for (mode, _), cells in sorted(chosen.items())]
+    try:
+        with gpu_mode(first if plan.start_up_rounds else "sliced", tools.log) as environment:
+            time_start_up(plan, tools, results, environment)
+    except Failed as error:
+        results.add(part="failure", during="start-up", config=first, kind="machine", text=str(error))
+    for starts in range(plan.starts):
+        measure_once(groups, starts, tools, end)

@@ -16,7 +16,8 @@ from .cases import KIB, MIB
 from .cells import Cell, Side
 from .jobs import MPS_CONTROL, Programs
 
-OPTIONS = ("quick", "sides", "side", "stock_side", "works", "sizes", "memories", "ranks", "gpu", "load", "budget")
+OPTIONS = ("quick", "sides", "side", "stock_side", "works", "sizes", "memories", "ranks", "gpu", "load", "budget",
+           "starts")
 
 
 def settings(text: str) -> dict[str, str]:
@@ -30,6 +31,12 @@ def positive(text: str) -> float:
     if not 0 < float(text) < float("inf"):
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive number")
     return float(text)
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) == 0:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a whole number from 1 on")
+    return int(text)
 
 
 def named_settings(text: str) -> tuple[str, dict[str, str]]:
@@ -76,6 +83,8 @@ def add_to(parser: argparse.ArgumentParser) -> None:
     add("--ranks", type=among([2, 4, 8, 16]), metavar="LIST", help="(2,8)")
     add("--sizes", type=sizes, metavar="LIST", help="(8,4K,64K,1M,16M,64M; for KV blocks 64K,2M)")
     add("--budget", type=positive, metavar="S", help="take fewer rounds so as to end in this time (220; quick 55)")
+    add("--starts", type=count, metavar="N",
+        help="start the ranks up to N times, for the cells that noise could put on either side of 0.95x (3)")
     add("--patience", type=positive, default=6, metavar="S", help="a sample that takes longer has hung (6)")
     add("--mpirun", metavar="PATH", help="Open MPI's (from PATH, or else the one that contrib/deps installs)")
     add("--ucc", type=Path, metavar="PREFIX", help="(the bundle's, or else the one that contrib/deps installs)")
@@ -154,7 +163,8 @@ def plan(parser: argparse.ArgumentParser, arguments: argparse.Namespace, modules
     budget = min(arguments.budget or (55 if arguments.quick else 220), 0.9 * (arguments.time_limit or float("inf")))
     return grid.Plan(
         cells=chosen, sides=[side for side in sides if kernels or side.kind != "limit"], rounds=arguments.rounds,
-        seconds=arguments.seconds or 0.008, budget=budget, patience=arguments.patience + 10 * (arguments.seconds or 0),
+        starts=arguments.starts or 3, seconds=arguments.seconds or 0.008, budget=budget,
+        patience=arguments.patience + 10 * (arguments.seconds or 0),
         programs=Programs("cuda-kernels" if kernels else "cuda" if on_gpu else "none",
                           Path(mpirun) if mpirun else None, ucc),
         start_up_rounds=("start-up" in works) * (arguments.rounds if arguments.quick else 2 * arguments.rounds - 1),

@@ -97,6 +97,9 @@ struct Request {
 struct Pace {
   // No first use of a buffer or a connection takes this long, so such a step needs no second look.
   static constexpr double kVerySlowSeconds = 0.6;
+  // Pools and mappings come over the first steps, of which a slow cell's sample has but one or two.
+  static constexpr std::size_t kWarmSteps = 16;
+  static constexpr double kWarmSamples = 8;
 
   // Whether an attempt counts as a sample. If not, it was the warm-up, and the next is sized by it.
   // A window or a request is cut short where a part of it outlasts two samples: at that speed each
@@ -110,12 +113,17 @@ struct Pace {
       return false;
     }
     steps = std::clamp<std::size_t>(std::lround(request.seconds / step), 1, 16 * taken);
-    return was_warm && seconds > request.seconds / 2;
+    steps_so_far += taken;
+    seconds_so_far += seconds;
+    return was_warm && seconds > request.seconds / 2 &&
+           (steps_so_far > kWarmSteps || seconds_so_far > kWarmSamples * request.seconds);
   }
 
   std::size_t count;
   std::size_t steps = 1;
   bool warm = false;
+  std::size_t steps_so_far = 0;
+  double seconds_so_far = 0;
 };
 
 class Sampler {

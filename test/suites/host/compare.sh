@@ -50,7 +50,7 @@ damaged() {
 }
 check_fails "a damaged result is named" 'line 1: not a result' damaged
 
-grid() { "$top/bench/compare" --rounds 1 --seconds 0.001 --ranks 2 --patience 30 "$@"; }
+grid() { "$top/bench/compare" --rounds 1 --starts 1 --seconds 0.001 --ranks 2 --patience 30 "$@"; }
 export OMPI_MCA_mpi_yield_when_idle=1
 
 grid_on_the_host() {
@@ -61,7 +61,7 @@ grid_on_the_host() {
 limit=120 check_output "the grid: each work on the host, and start-up" '^Start-up, loaded [0-9.]+ ms [+-]' grid_on_the_host
 
 grid_on_a_gpu() {
-    with_build --sim cuda "$top/bench/compare" -o "$scratch/grid-gpu" --rounds 1 --seconds 0.001 --patience 30 \
+    with_build --sim cuda "$top/bench/compare" -o "$scratch/grid-gpu" --rounds 1 --starts 1 --seconds 0.001 --patience 30 \
         --ranks 2 --gpu sliced --load idle --memories cuda,async,managed,vmm,vmm-fd --works halo,kv-read \
         --sizes 8K --sides run --side staged=UCX_SKUA_ROUTES=staged
     jq -e '(.cells | length) == 10 and all(.cells[]; .sides.run and (.work == "halo" or .sides.staged.bytes.staged > 0))' \
