@@ -205,15 +205,19 @@ ucs_status_t Endpoint::atomic_cswap64(std::uint64_t compare, std::uint64_t swap,
                       remote, key, completion);
 }
 
-ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags) {
-  // Only the first try of a flush shows whose it is. UCP tries the oldest outside the pending queue too.
+// Only the first try of a flush shows whose it is. UCP tries the oldest outside the pending queue too.
+void Endpoint::note_flush_caller(const uct_completion_t* completion, unsigned flags) {
   if (dispatching_) oldest_flush_ = completion;
-  if (!dispatching_ && (completion != oldest_flush_ || pending_.empty())) {
-    const bool may_get_error = is_staging() || origin_.error != UCS_OK || !pending_.empty();
-    flush_drops_error_ =
-        (flush_drops_error_ && !pending_.empty()) ||
-        (may_get_error && (flags & UCT_FLUSH_FLAG_REMOTE) == 0 && wire().may_drop_endpoint_error());
-  }
+  const bool is_retry = dispatching_ || (completion == oldest_flush_ && !pending_.empty());
+  const bool follows_workers_flush = flush_drops_error_ && !pending_.empty();
+  if (is_retry || follows_workers_flush) return;
+  const bool may_get_error = is_staging() || origin_.error != UCS_OK || !pending_.empty();
+  flush_drops_error_ =
+      may_get_error && (flags & UCT_FLUSH_FLAG_REMOTE) == 0 && wire().may_drop_endpoint_error();
+}
+
+ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags) {
+  note_flush_caller(completion, flags);
   if (const ucs_status_t status = admit(); status != UCS_OK) return status;
   if (is_staging() || wire().deferred_.has_completions()) return UCS_ERR_NO_RESOURCE;
   // That is UCP's fence, which would abort the process on an error. The user's own flush gets it.

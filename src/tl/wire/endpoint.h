@@ -99,6 +99,7 @@ class Endpoint : public ucx::Endpoint {
   transfer::RemoteBuffer remote_buffer(std::uint64_t address, uct_rkey_t key);
   ucs_status_t start_atomic(unsigned opcode, transfer::Atomic atomic, void* result, std::uint64_t remote,
                             uct_rkey_t key, uct_completion_t* completion);
+  void note_flush_caller(const uct_completion_t* completion, unsigned flags);
   bool stop_copying();
   void close_now();
   void update_hold();

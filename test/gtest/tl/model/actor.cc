@@ -168,16 +168,21 @@ class Actor {
     if (verb == Verb::flush || verb == Verb::flush_all)
       wait_until([&] { return operation.status != UCS_INPROGRESS; });
     // UCP ends a worker's flush at the first error, so it is the next one that waits for the other peers.
-    if (verb == Verb::flush_all && operation.status != UCS_OK) {
-      Operation again{.verb = verb};
-      start(again);
+    // Each peer can have one error of a transfer and one of its endpoint.
+    for (int errors = 1; verb == Verb::flush_all && operation.status != UCS_OK; ++errors) {
+      void* again = rank_.flush_worker();
+      ucs_status_t status = UCS_INPROGRESS;
+      wait_until(
+          [&] { return status != UCS_INPROGRESS || (status = Rank::collect(again)) != UCS_INPROGRESS; });
+      if (status == UCS_OK) break;
+      if (errors == 2 * (kRanks - 1)) throw std::runtime_error("a worker's flush reports errors without end");
     }
   }
 
   void* post(Operation& operation) {
     const Peer& peer = peers_[operation.peer];
+    if (operation.verb == Verb::flush_all) return rank_.flush_worker();
     ucp_request_param_t how{};
-    if (operation.verb == Verb::flush_all) return ucp_worker_flush_nbx(rank_.worker, &how);
     ucp_ep_h endpoint = peer.connection->endpoint;
     ucp_rkey_h key = peer.keys[operation.area];
     const std::uint64_t remote = peer.addresses[operation.area] + operation.at;

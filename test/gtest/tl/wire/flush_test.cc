@@ -32,11 +32,6 @@ class FlushErrors : public testing::TestWithParam<const char*> {
     if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
   }
 
-  void* flush_worker() const {
-    const ucp_request_param_t plain{};
-    return ucp_worker_flush_nbx(own.worker, &plain);
-  }
-
   LogCapture log;
   const ScopedEnvironment setting{"UCX_FLUSH_WORKER_EPS", GetParam()};
   const bool flushes_endpoints = std::string_view(GetParam()) == "y";
@@ -51,8 +46,21 @@ TEST_P(FlushErrors, AFenceLeavesTheErrorToTheNextFlush) {
   for (const bool of_worker : {false, true}) {
     put(peer);
     EXPECT_EQ(ucp_worker_fence(own.worker), UCS_OK);
-    EXPECT_EQ(own.wait(of_worker ? flush_worker() : own.flush(peer)), UCS_ERR_INVALID_ADDR);
-    EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+    EXPECT_EQ(own.wait(of_worker ? own.flush_worker() : own.flush(peer)), UCS_ERR_INVALID_ADDR);
+    EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK);
+  }
+}
+
+TEST_P(FlushErrors, AnEndpointsFlushReportsOnceWhetherOrNotProgressCameBeforeIt) {
+  RemoteRank other(staged_memory(), kLength);
+  const Rank::Peer& peer = connect(other);
+  ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
+  for (const int progress_calls : {0, 1, 10'000}) {
+    put(peer);
+    for (int call = 0; call < progress_calls; ++call) own.progress();
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR) << progress_calls;
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK) << progress_calls;
+    EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK) << progress_calls;
   }
 }
 
@@ -67,7 +75,7 @@ TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
   stopped.signal(SIGSTOP);
   own.until([] { return false; }, 100ms);
   put(slow);
-  void* flushing = flush_worker();
+  void* flushing = own.flush_worker();
   own.progress();
   own.wait(own.put(stale, source.data(), kLength));
   const ucs_status_t early = own.wait(flushing, flushes_endpoints ? 200ms : 30s);
@@ -75,7 +83,7 @@ TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
   ASSERT_EQ(early, flushes_endpoints ? UCS_INPROGRESS : UCS_ERR_INVALID_ADDR);
   if (!flushes_endpoints) return;
   EXPECT_EQ(own.wait(flushing), UCS_OK);
-  EXPECT_EQ(own.wait(flush_worker()), UCS_ERR_INVALID_ADDR);
+  EXPECT_EQ(own.wait(own.flush_worker()), UCS_ERR_INVALID_ADDR);
 }
 
 TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
@@ -86,8 +94,8 @@ TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
   put(peer, 8);
   other.signal(SIGKILL);
   ASSERT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
-  EXPECT_EQ(own.wait(flush_worker()), peer.failure);
-  EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+  EXPECT_EQ(own.wait(own.flush_worker()), peer.failure);
+  EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK);
   LogCapture::claim(wire_name());
 }
 
@@ -97,13 +105,13 @@ TEST_P(FlushErrors, APutThatTheNicRefusesFailsTheWorkersFlush) {
   const Rank::Peer& peer = connect(other);
   ASSERT_EQ(own.wait(own.put(peer, source.data(), 8, std::size_t{1} << 30)), UCS_OK);
   const auto start = std::chrono::steady_clock::now();
-  void* flushing = flush_worker();
+  void* flushing = own.flush_worker();
   const bool gave_up = UCS_PTR_IS_PTR(flushing) && std::chrono::steady_clock::now() - start > 25ms;
   ucs_status_t status = own.wait(flushing);
   ASSERT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
-  if (status == UCS_OK && gave_up && flushes_endpoints) status = own.wait(flush_worker());
+  if (status == UCS_OK && gave_up && flushes_endpoints) status = own.wait(own.flush_worker());
   EXPECT_EQ(status, UCS_ERR_CONNECTION_RESET);
-  EXPECT_EQ(own.wait(flush_worker()), UCS_OK);
+  EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK);
   LogCapture::claim(wire_name());
 }
 

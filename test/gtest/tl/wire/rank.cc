@@ -91,6 +91,11 @@ void* Rank::get(const Peer& peer, void* to, std::size_t length, std::size_t at) 
 
 void* Rank::flush(const Peer& peer) const { return ucp_ep_flush_nbx(peer.endpoint, &kPlain); }
 
+void* Rank::flush_worker() const {
+  const ucp_request_param_t plain{};
+  return ucp_worker_flush_nbx(worker, &plain);
+}
+
 void* Rank::send(const Peer& peer, const void* from, std::size_t length, ucp_tag_t tag) const {
   return ucp_tag_send_nbx(peer.endpoint, from, length, tag, &kPlain);
 }

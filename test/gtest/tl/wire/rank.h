@@ -48,6 +48,7 @@ class Rank {
   void* put(const Peer& peer, const void* from, std::size_t length, std::size_t at = 0) const;
   void* get(const Peer& peer, void* to, std::size_t length, std::size_t at = 0) const;
   void* flush(const Peer& peer) const;
+  void* flush_worker() const;
   void* send(const Peer& peer, const void* from, std::size_t length, ucp_tag_t tag = 0) const;
   void* receive(void* to, std::size_t length, ucp_tag_t tag = 0) const;
 
