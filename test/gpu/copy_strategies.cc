@@ -37,7 +37,7 @@ constexpr Named kStrategies[] = {
     {"no watch", {.max_watched_bytes = 0}},
     {"no kernel", {.kernel = false}},
     {"events", {.flag = false}},
-    {"flags", {.least_event_bytes = SIZE_MAX}},
+    {"no burst words", {.words_in_bursts = false}},
 };
 
 struct Shared {

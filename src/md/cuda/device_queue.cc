@@ -9,7 +9,16 @@ namespace skua::md::cuda {
 namespace {
 
 // From this mean length on the driver's copies are as fast, and between two GPUs they take no processors.
-constexpr std::size_t kDriverCopyBytes = std::size_t{64} << 20;
+constexpr std::size_t kDriverCopyBytes = std::size_t{32} << 20;
+
+// From here a lone one is as fast too, and several processes' copies follow each other more closely.
+constexpr std::size_t kLoneDriverCopyBytes = std::size_t{12} << 20;
+
+bool suits_kernel(std::span<const Copy> batch) {
+  std::size_t bytes = 0;
+  for (const Copy& copy : batch) bytes += copy.length;
+  return bytes < (batch.size() == 1 ? kLoneDriverCopyBytes : batch.size() * kDriverCopyBytes);
+}
 
 class DeviceQueue final : public CopyQueue {
  public:
@@ -20,7 +29,6 @@ class DeviceQueue final : public CopyQueue {
     const ContextScope scope(resources_.driver, resources_.context.handle);
     SKUA_TRY(scope);
     SKUA_TRY(stream_.open(use_kernel_ ? CopyKernel::kTableBytes : 0));
-    has_flag_ = stream_.try_stream_write();
     if (use_kernel_) resources_.request_kernel();
     return {};
   }
@@ -33,15 +41,22 @@ class DeviceQueue final : public CopyQueue {
       return fail(UCS_ERR_EXCEEDS_LIMIT, "too many copies for one queue");
     const ContextScope scope(resources_.driver, resources_.context.handle);
     SKUA_TRY(scope);
-    std::size_t bytes = 0;
-    for (const Copy& copy : batch) bytes += copy.length;
-    if (has_kernel() && bytes < batch.size() * kDriverCopyBytes &&
-        stream_.start_kernel(batch, Direction::to_device, false)) {
+    if (has_kernel() && suits_kernel(batch) && stream_.start_kernel(batch, Direction::to_device, false))
       return {};
-    }
     auto started = start_by_driver(batch);
     if (!started) stream_.wait();
     return started;
+  }
+
+  // In a shared stream, a probe would hold up the copies that it is meant to spare.
+  bool takes_probes() const override { return has_kernel() && stream_.is_exclusive() && !probe_failed_; }
+
+  bool submit_probe() override {
+    const ContextScope scope(resources_.driver, resources_.context.handle);
+    const auto scratch = reinterpret_cast<std::uintptr_t>(stream_.scratch());
+    const Copy byte{nullptr, scratch, scratch + 1, 1};
+    probe_failed_ = !scope || !stream_.start_kernel({&byte, 1}, Direction::to_device, false);
+    return !probe_failed_;
   }
 
   Result<std::uint64_t> finished() override {
@@ -59,14 +74,13 @@ class DeviceQueue final : public CopyQueue {
 
   Result<> start_by_driver(std::span<const Copy> batch) {
     SKUA_TRY(stream_.start_copies(batch, Direction::to_device, true));
-    std::array<CUstreamBatchMemOpParams, 1> flag{};
-    return has_flag_ && stream_.in_flight() == 0 ? stream_.end_with_flag(flag) : stream_.end_with_event();
+    return stream_.end_with_event();  // behind these copies a flag comes 3 us later
   }
 
   Resources& resources_;
   Stream stream_;
   bool use_kernel_;
-  bool has_flag_ = false;
+  bool probe_failed_ = false;
   std::optional<Error> broken_;
 };
 

@@ -15,6 +15,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
 constexpr std::size_t kMostTimedWords = 32;  // more may take as long as a stall
+constexpr unsigned kBatchesUntilAlone = 4;   // the first copy of a burst looks like a lone one
 constexpr std::size_t kRowAlignment = 64;
 constexpr std::size_t kRowBytesPerBatch = std::size_t{32} << 10;
 constexpr std::size_t kRowsAreQuicker = std::size_t{12} << 10;  // from here, even on a GPU of one's own
@@ -56,6 +57,7 @@ class Queue final : public CopyQueue {
   };
 
   Result<> start(std::span<const Copy> copies);
+  bool is_alone() const { return lone_batches_ >= kBatchesUntilAlone; }
   bool fits_words(const Copy& copy, std::size_t copies) const;
   Ways choose_ways(std::span<const Copy> copies);
   void start_timing(StallWatch& watch);
@@ -68,6 +70,7 @@ class Queue final : public CopyQueue {
   Direction direction_;
   Strategy strategy_;
   Stream stream_;
+  unsigned lone_batches_ = kBatchesUntilAlone;  // in a row
   StallWatch plain_stalls_;
   StallWatch word_stalls_;
   std::optional<Timing> timing_;
@@ -116,9 +119,9 @@ Result<> Queue::submit(std::span<const Copy> batch) {
 
 Result<> Queue::start(std::span<const Copy> copies) {
   SKUA_TRY(stream_.stop_watching());
-  if (stream_.in_flight() == 0 && copies.size() == 1 && copies[0].length <= strategy_.max_watched_bytes) {
-    return stream_.start_watched(copies[0]);
-  }
+  const bool lone = stream_.in_flight() == 0 && copies.size() == 1;
+  lone_batches_ = lone ? std::min(lone_batches_ + 1, kBatchesUntilAlone) : 0;
+  if (lone && copies[0].length <= strategy_.max_watched_bytes) return stream_.start_watched(copies[0]);
   const Ways ways = choose_ways(copies);
   std::size_t row_space = ways.rows ? kRowBytesPerBatch : 0;
   Batch batch;
@@ -138,14 +141,14 @@ Result<> Queue::start(std::span<const Copy> copies) {
   }
   SKUA_TRY(stream_.start_copies(std::span(batch.plain).first(batch.plain_count), direction_,
                                 strategy_.batch_call));
-  const bool streaming =
-      bytes > strategy_.most_flag_bytes || (stream_.in_flight() != 0 && bytes >= strategy_.least_event_bytes);
+  const bool streaming = bytes > strategy_.most_flag_bytes || !is_alone();
   if ((streaming && batch.word_count == 0) || !strategy_.flag) return stream_.end_with_event();
   return stream_.end_with_flag(std::span(batch.words).first(batch.word_count + 1));
 }
 
 // Each stream write brings a fence of 0.75 us, so in a long batch only a single word beats the batch call.
 bool Queue::fits_words(const Copy& copy, std::size_t copies) const {
+  if (!strategy_.words_in_bursts && !is_alone()) return false;
   const bool few_words =
       copies <= strategy_.max_row_copies || (copy.length <= 8 && copy.device % copy.length == 0);
   return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0 && few_words;

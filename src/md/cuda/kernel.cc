@@ -9,7 +9,7 @@ using kernel::kTileBytes;
 using kernel::Piece;
 
 constexpr std::size_t kMostInline = kernel::kInlinePieces.back();
-constexpr std::size_t kMostBlocks = 8192;  // beyond this many, blocks get more tiles each
+constexpr std::size_t kMostBlocks = 32768;  // beyond this many, blocks get more tiles each
 
 // Each piece in the table costs a read across the bus, and blocks that share one read it in turn.
 constexpr std::size_t kLeastTablePieceBytes = 4 * kTileBytes;

@@ -19,9 +19,10 @@ struct Strategy {
   std::size_t max_watched_bytes = 64;  // up to here, a lone copy to the host is seen by its bytes
   bool batch_call = true;              // plain copies share one call
   bool flag = true;                    // a batch ends in a stream write to pinned memory, not in an event,
-  std::size_t least_event_bytes = std::size_t{64} << 10;  // unless it is this long and follows another,
-  std::size_t most_flag_bytes = std::size_t{256} << 10;   // or so long that another is likely to follow
-  bool kernel = true;                                     // many small copies share one launch
+  std::size_t most_flag_bytes = std::size_t{256}
+                                << 10;  // unless it is in a burst, or so long that more follows
+  bool words_in_bursts = true;          // the fences of several processes' stream writes wait for each other
+  bool kernel = true;                   // many small copies share one launch
 };
 
 // Between the host and a GPU.

@@ -190,6 +190,9 @@ Result<Device> CudaRuntime::describe(CUdevice handle) const {
   device.rdma_writes_need_flush =
       !at_least(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WRITES_ORDERING, CU_GPU_DIRECT_RDMA_WRITES_ORDERING_OWNER)
            .value_or(false);
+#if CUDA_VERSION >= 12030
+  device.is_time_sliced = at_least(CU_DEVICE_ATTRIBUTE_MPS_ENABLED, 1) == false;
+#endif
   return device;
 }
 
@@ -389,7 +392,8 @@ Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(const Allocation
 Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_queue(const Allocation& user, Direction direction) {
   const auto resources = resources_for(user);
   SKUA_TRY(resources);
-  Strategy strategy{.kernel = may_load_kernel_ && (user.context & kMigrates) == 0};
+  Strategy strategy{.words_in_bursts = devices()[user.device].is_time_sliced,
+                    .kernel = may_load_kernel_ && (user.context & kMigrates) == 0};
   if ((user.context & kNoStreamWrites) != 0) strategy.max_word_bytes = 0;
   return cuda::create_queue(*resources, direction, strategy);
 }

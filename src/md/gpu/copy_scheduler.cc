@@ -33,7 +33,8 @@ constexpr std::size_t kMostWords = 8;
 constexpr std::size_t kTooLargeToWait = std::size_t{8} << 20;
 
 constexpr std::uint64_t kMostRoundsOfGathering = 64;
-constexpr std::size_t kMostLanes = 32;  // contexts come and go
+constexpr std::chrono::milliseconds kLongestProbe{10};  // nobody polls for longer than this
+constexpr std::size_t kMostLanes = 32;                  // contexts come and go
 
 struct Schedulers {
   std::mutex mutex;
@@ -69,12 +70,20 @@ struct CopyScheduler::Lane {
     return destination.context == user.context && destination.runtime == user.runtime;
   }
   bool is_idle() const { return waiting.empty() && running.empty() && suspects.empty(); }
+  bool takes_probes() const { return queue != nullptr && queue->takes_probes(); }
+  bool is_probing() const { return timing && timing->is_of_probe; }
+  void record_wait(Clock::time_point now) {
+    // A probe meets a kernel halfway on average. Batches that follow each other meet its beginning.
+    const Clock::duration waited = timing->seen_running - timing->due;
+    delay.record(timing->is_of_probe && waited >= QueueingDelay::kNegligible ? 2 * waited : waited, now);
+  }
 
   // Of a batch that found the lane idle. Only a poll that finds it running counts: a late one is the
   // caller's delay.
   struct Timing {
     Clock::time_point due;
     Clock::time_point seen_running;
+    bool is_of_probe = false;
   };
 
   Kind kind;
@@ -216,7 +225,7 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
   if (started) started = lane.queue->submit(batch_);
   if (!started) return recover(lane, jobs, started.error());
 
-  if (lane.running.empty()) {
+  if (lane.submitted == lane.finished) {
     const Batching& link = crosses_gpus ? kOverPcie : lane.batching(jobs.front());
     const auto moving = static_cast<long>(static_cast<double>(bytes) / link.bytes_per_microsecond);
     const Clock::time_point due = Clock::now() + std::chrono::microseconds(moving);
@@ -233,15 +242,16 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
 }
 
 Queue<CopyJob> CopyScheduler::collect() {
-  if (!busy()) return {};
+  if (!busy() && !probing_) return {};
   const std::lock_guard lock(mutex_);
   for (const auto& lane : lanes_) poll(*lane);
+  probing_ = probing_ && std::ranges::any_of(lanes_, &Lane::is_probing);
   unfinished_ -= finished_.size();
   return std::exchange(finished_, {});
 }
 
 void CopyScheduler::poll(Lane& lane) {
-  if (lane.running.empty()) return;
+  if (lane.submitted == lane.finished) return;
   const Clock::time_point now = lane.timing ? Clock::now() : Clock::time_point();
   const auto finished = lane.queue->finished();
   if (!finished) {
@@ -252,9 +262,9 @@ void CopyScheduler::poll(Lane& lane) {
   }
   if (*finished == lane.finished) {
     if (lane.timing) lane.timing->seen_running = now;
-    return;
+    if (!lane.is_probing() || now - lane.timing->due < kLongestProbe) return;
   }
-  if (lane.timing) lane.delay.record(lane.timing->seen_running - lane.timing->due, now);
+  if (lane.timing) lane.record_wait(now);
   lane.timing.reset();
   lane.last_error.clear();
   lane.finished = *finished;
@@ -309,7 +319,7 @@ std::chrono::nanoseconds CopyScheduler::extra_delay_within(const Allocation& use
   for (const auto& lane : lanes_) {
     if (!lane->serves(user)) continue;
     Clock::duration& longest = lane->kind == Kind::within_gpus ? within : staging;
-    longest = std::max(longest, lane->delay.expected());
+    longest = std::max(longest, lane->takes_probes() ? lane->delay.measured() : lane->delay.expected());
   }
   return std::max(within - staging, Clock::duration());
 }
@@ -317,8 +327,19 @@ std::chrono::nanoseconds CopyScheduler::extra_delay_within(const Allocation& use
 void CopyScheduler::add_detour(const Allocation& user, std::chrono::nanoseconds extra) {
   const std::lock_guard lock(mutex_);
   for (const auto& lane : lanes_) {
-    if (lane->kind == Kind::within_gpus && lane->serves(user)) lane->delay.add_detour(extra);
+    if (lane->kind != Kind::within_gpus || !lane->serves(user)) continue;
+    lane->delay.add_detour(extra);
+    if (lane->takes_probes() && lane->is_idle() && lane->submitted == lane->finished) probe(*lane);
   }
+}
+
+void CopyScheduler::probe(Lane& lane) {
+  if (!lane.delay.wants_probe(Clock::now())) return;
+  if (!lane.queue->submit_probe()) return;
+  const Clock::time_point now = Clock::now();
+  lane.timing = {now, now, true};
+  ++lane.submitted;
+  probing_ = true;
 }
 
 void CopyScheduler::poll_all() {

@@ -59,6 +59,9 @@ class CopyScheduler {
   Queue<CopyJob> collect();
   bool busy() const { return unfinished_ != 0; }
 
+  // A delay is being measured, by calls of collect(). Nothing waits for that.
+  bool is_probing() const { return probing_; }
+
   // Ends the jobs that are `unwanted` and have not started, with UCS_ERR_CANCELED.
   void cancel(const std::function<bool(const CopyJob&)>& unwanted);
 
@@ -80,6 +83,7 @@ class CopyScheduler {
   void enqueue(Lane& lane, CopyJob& job);
   void submit(Lane& lane, bool gather);
   void submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t most_copies, std::size_t most_bytes);
+  void probe(Lane& lane);
   void poll(Lane& lane);
   void recover(Lane& lane, Queue<CopyJob> jobs, const Error& error);
   void finish(CopyJob& job, ucs_status_t status);
@@ -88,6 +92,7 @@ class CopyScheduler {
   std::vector<std::unique_ptr<Lane>> lanes_;
   Queue<CopyJob> finished_;
   std::size_t unfinished_ = 0;
+  bool probing_ = false;
   std::uint64_t round_ = 0;
   std::vector<Copy> batch_;
   ProcessMark process_;

@@ -13,6 +13,8 @@ class QueueingDelay {
  public:
   using Clock = std::chrono::steady_clock;
 
+  static constexpr std::chrono::microseconds kNegligible{30};
+
   // For batches that have another way to go, whose cost is reported to add_detour().
   static constexpr bool kHasDetour = true;
 
@@ -21,7 +23,8 @@ class QueueingDelay {
 
   void record(Clock::duration waited, Clock::time_point now) {
     // While a new measurement is wanted, each quick batch earns another try.
-    const bool tries_again = waited < kNegligible && expected(now) == Clock::duration();
+    const bool tries_again = waited < kNegligible && (expected(now) == Clock::duration() || wants_probe(now));
+    const bool heeds_one = has_detour_ && waited >= (is_doubtful_ ? kNegligible : kLongWait);
     samples_[next_++ % samples_.size()] = std::max(waited, Clock::duration());
     // A mean, since two ranks that take turns wait for every other batch. The few slowest are noise.
     auto sorted = samples_;
@@ -31,38 +34,49 @@ class QueueingDelay {
     if (delay_ < kNegligible) delay_ = {};
     detour_budget_ = kDelaysBetweenTries * delay_;
     // A long wait is too dear to repeat until it shows in the mean. If it was noise, this doubles its cost.
-    if (has_detour_ && delay_ == Clock::duration() && waited >= kLongWait) {
-      delay_ = waited;
+    is_doubtful_ = heeds_one && delay_ == Clock::duration();
+    if (is_doubtful_) {
+      delay_ = *std::ranges::max_element(samples_);
       detour_budget_ = std::reduce(samples_.begin(), samples_.end());
     }
-    stale_at_ = now + kLongestTrust;
+    measured_at_ = now;
     detours_ = {};
   }
 
   // Time that was spent on a slower way to avoid the delay.
   void add_detour(Clock::duration extra) { detours_ += extra; }
 
-  // Zero when the last measurement is old or has cost much, so that a batch is sent to take a new one.
+  // For a queue that takes probes, which no transfer waits for: the last measurement holds until the next.
+  Clock::duration measured() const { return delay_; }
+  bool wants_probe(Clock::time_point now) const {
+    return has_detour_ && delay_ != Clock::duration() &&
+           (is_doubtful_ || detours_ >= std::min<Clock::duration>(detour_budget_, kDetoursBetweenProbes) ||
+            now >= measured_at_ + kTimeBetweenProbes);
+  }
+
+  // For others: zero when it is old or has cost much, so that a batch is sent to take a new one.
   Clock::duration expected() const { return delay_ == Clock::duration() ? delay_ : expected(Clock::now()); }
 
  private:
   Clock::duration expected(Clock::time_point now) const {
-    return detours_ >= detour_budget_ || now >= stale_at_ ? Clock::duration() : delay_;
+    return detours_ >= detour_budget_ || now >= measured_at_ + kLongestTrust ? Clock::duration() : delay_;
   }
 
-  static constexpr std::chrono::microseconds kNegligible{30};
   static constexpr std::chrono::microseconds kLongWait{400};
   static constexpr int kOutliers = 3;
   static constexpr int kDelaysBetweenTries = 50;
   static constexpr std::chrono::seconds kLongestTrust{1};
+  static constexpr std::chrono::milliseconds kDetoursBetweenProbes{8};
+  static constexpr std::chrono::milliseconds kTimeBetweenProbes{20};
 
   bool has_detour_ = false;
+  bool is_doubtful_ = false;  // the delay rests on too few batches to show in the mean
   std::array<Clock::duration, 8> samples_{};
   std::size_t next_ = 0;
   Clock::duration delay_{};
   Clock::duration detours_{};
   Clock::duration detour_budget_{};
-  Clock::time_point stale_at_;
+  Clock::time_point measured_at_;
 };
 
 }  // namespace skua::md

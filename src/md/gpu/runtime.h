@@ -29,6 +29,7 @@ struct Device {
   bool rdma_writes_need_flush = true;  // a kernel may miss a NIC's writes until the NIC reads them back
   DeviceId id{};
   bool unified_memory = false;  // it has no memory but the host's, as an MI300A
+  bool is_time_sliced = false;  // processes that share it run their kernels in turns
 };
 
 enum class MemoryKind : std::uint8_t { device, vmm, pool, managed };
@@ -103,6 +104,10 @@ class CopyQueue {
   // Starts a batch, whose copies run in any order. After an error none of them is running, and the
   // batch does not count.
   virtual Result<> submit(std::span<const Copy> batch) = 0;
+
+  // A batch that moves nothing of the caller's, and waits on the GPU as any other would.
+  virtual bool takes_probes() const { return false; }
+  virtual bool submit_probe() { return false; }
 
   // How many batches have finished since the queue was made, counted in order, with all their bytes in
   // place. Cheap enough to spin on. An error ends every unfinished batch, and the queue.

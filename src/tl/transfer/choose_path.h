@@ -24,12 +24,19 @@ class Paths {
   std::bitset<3> bits_;
 };
 
+constexpr double kUsualStagingRate = 25;  // bytes a nanosecond, on PCIe 5
+
 // The work that would share a batch, and what the GPU is doing.
 struct Load {
   std::size_t bytes = 0;
   std::size_t transfers = 0;
   std::chrono::nanoseconds extra_delay{};  // of a copy within the GPU, beyond that of staging
+  bool is_time_sliced = false;             // between the two ends
+  double staging_rate = kUsualStagingRate;
 };
+
+// What staging so many transfers together takes beyond the time of their bytes.
+std::chrono::nanoseconds staging_overhead(std::size_t transfers);
 
 // What staging one of the transfers of `load` takes beyond a copy within a free GPU.
 std::chrono::nanoseconds cost_of_staging(std::size_t length, const Load& load);

@@ -71,7 +71,9 @@ class Engine {
   bool has_mappings() { return !mapper_.imports().empty(); }
 
   bool has_transfers() const { return initiator_.has_transfers(); }
-  bool has_work() const { return !resources_.scheduled.empty() || is_running(); }
+  bool has_work() const {
+    return !resources_.scheduled.empty() || is_running() || resources_.copies.is_probing();
+  }
   unsigned progress();
 
   // Something will finish without any event to say so.

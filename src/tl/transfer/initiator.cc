@@ -100,8 +100,7 @@ Transfer& Initiator::admit(const Transfer& wanted) {
   if (transfer.link->state.outgoing.transfers++ == 0) ++busy_links_;
   ++transfer.origin->transfers;
   if (transfer.kind != Kind::get) ++transfer.origin->writes;
-  ++load_.transfers;
-  load_.bytes += transfer.length;
+  meter_.admit(transfer.length);
   return transfer;
 }
 
@@ -122,18 +121,22 @@ bool Initiator::start_next(Link& link) {
 bool Initiator::plan(Transfer& transfer) {
   const md::Allocation& user = user_of(transfer);
   Paths possible;
+  Load load = meter_.load_for(transfer.length);
   if (resources_.is_local() && user.runtime != nullptr && transfer.key.route() != Route::host) {
     LocalPeer* peer = transfer.link->local_peer();
     if (peer == nullptr) return false;
     if (const Result<> good = check_key(transfer); !good) return fail(transfer, good.error(), false), true;
     possible = mapper_.possible_paths(*peer, user, transfer.key.token());
-    load_.extra_delay = resources_.copies.extra_delay_within(user);
+    load.extra_delay = resources_.copies.extra_delay_within(user);
+    load.is_time_sliced = PeerMapper::takes_turns_with(*peer, user, transfer.key.token());
+    if (load.extra_delay.count() != 0 || load.is_time_sliced)
+      load.staging_rate = meter_.staging_rate(LoadMeter::Clock::now());
   }
   possible.set(Path::staged);
   // Across a network, the registries refuse the buffers that would have to be staged.
   const bool has_choice = resources_.is_local() && transfer.kind != Kind::atomic;
   transfer.path = has_choice
-                      ? choose_path(resources_.registry.settings(), possible.without(transfer.refused), load_)
+                      ? choose_path(resources_.registry.settings(), possible.without(transfer.refused), load)
                       : Path::staged;
   if (!transfer.path) {
     const std::string cause = std::exchange(last_refusal_, {});
@@ -145,7 +148,9 @@ bool Initiator::plan(Transfer& transfer) {
     return true;
   }
   if (transfer.path == Path::staged && (possible.has(Path::ipc) || possible.has(Path::relay))) {
-    resources_.copies.add_detour(user, cost_of_staging(transfer.length, load_));
+    resources_.copies.add_detour(user, cost_of_staging(transfer.length, load));
+    transfer.is_detour = true;
+    meter_.start_detour(LoadMeter::Clock::now());
   }
   const Result<> opened = transfer.path == Path::relay ? relay_.open_for(user)
                           : transfer.path == Path::ipc || goes_without_pool(transfer)
@@ -394,6 +399,7 @@ void Initiator::dequeue(Transfer& transfer) {
 }
 
 void Initiator::conclude(Transfer& transfer) {
+  if (std::exchange(transfer.is_detour, false)) meter_.end_detour(transfer.started, LoadMeter::Clock::now());
   if (std::exchange(transfer.retries, false)) {
     transfer.refused.set(std::exchange(transfer.path, {}).value_or(Path::staged));
     transfer.status = UCS_OK;
@@ -464,8 +470,7 @@ unsigned Initiator::run_completions(Queue<Transfer>& finished) {
     ++transfer.origin->completed;
     if (transfer.kind != Kind::get) --transfer.origin->writes;
     --std::exchange(transfer.origin, nullptr)->transfers;
-    --load_.transfers;
-    load_.bytes -= transfer.length;
+    meter_.complete(transfer.length);
     transfers_.give_back(transfer);
     ucx::complete(transfer.completion, transfer.status);
   }

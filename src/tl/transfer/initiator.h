@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <string>
 
+#include "tl/transfer/load_meter.h"
 #include "tl/transfer/peer_mapper.h"
 #include "tl/transfer/relay_pool.h"
 #include "tl/transfer/resources.h"
@@ -37,6 +38,7 @@ struct Transfer {
   std::size_t fragments = 0;  // unfinished
   bool unstarted = false;     // it is in its link's queue
   bool retries = false;       // on another path, once its fragments have ended
+  bool is_detour = false;     // it is staged, though it could go within the GPU
   ucs_status_t status = UCS_OK;
 };
 
@@ -66,7 +68,7 @@ class Initiator final : public Role {
   bool has_completions() const { return !finished_.empty(); }
   unsigned run_completions() { return run_completions(finished_); }
 
-  bool has_transfers() const { return load_.transfers != 0; }
+  bool has_transfers() const { return !meter_.is_idle(); }
 
   bool post(Fragment& fragment) override;
   void copied(Fragment& fragment) override;
@@ -109,7 +111,7 @@ class Initiator final : public Role {
   Recycler<Transfer> transfers_;
   Recycler<Part> parts_;
   Queue<Transfer> finished_;
-  Load load_;
+  LoadMeter meter_;
   std::size_t busy_links_ = 0;
   std::string last_refusal_;  // of a path
 };

@@ -9,7 +9,7 @@ transfer_test_SOURCES = \
 	test/gtest/support/log_capture.h \
 	test/gtest/support/model_hardware.cc test/gtest/support/model_hardware.h \
 	test/gtest/tl/formats_test.cc \
-	test/gtest/tl/transfer/engine_test.cc test/gtest/tl/transfer/model_network.h
+	test/gtest/tl/transfer/choice_test.cc test/gtest/tl/transfer/engine_test.cc test/gtest/tl/transfer/model_network.h
 
 check_PROGRAMS += wire_test
 wire_test_CPPFLAGS = $(TEST_CPPFLAGS)

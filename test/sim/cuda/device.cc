@@ -105,6 +105,9 @@ int attribute_of(CUdevice_attribute attribute, CUdevice device) {
       return 8;
     case CU_DEVICE_ATTRIBUTE_MAX_PITCH:
       return INT32_MAX;
+#if CUDA_VERSION >= 12030
+    case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:  // processes run side by side
+#endif
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
     case CU_DEVICE_ATTRIBUTE_CAN_MAP_HOST_MEMORY:
     case CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY:

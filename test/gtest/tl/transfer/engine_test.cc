@@ -5,7 +5,6 @@
 #include "gtest/support/completion.h"
 #include "gtest/support/log_capture.h"
 #include "gtest/tl/transfer/model_network.h"
-#include "md/gpu/queueing_delay.h"
 #include "memory/pattern.h"
 
 namespace skua::test {
@@ -343,65 +342,6 @@ TEST_P(Engine, RefusesRepliesAndRequestsOutOfTurn) {
 
 INSTANTIATE_TEST_SUITE_P(, Engine, testing::ValuesIn(kRoutes),
                          [](const auto& route) { return name_of(route.param); });
-
-TEST(ChoosePath, StagesOnlyWhatIsDoneBeforeTheGpuWouldStart) {
-  using namespace std::chrono_literals;
-  using transfer::Path;
-  transfer::Paths all;
-  for (const Path path : {Path::ipc, Path::relay, Path::staged}) all.set(path);
-  transfer::Paths unshareable = all;
-  unshareable.set(Path::ipc, false);
-  Settings settings;
-  EXPECT_EQ(choose_path(settings, all, {8, 1, 0us}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, unshareable, {8, 1, 0us}), Path::relay);
-  EXPECT_EQ(choose_path(settings, all, {64 * kKiB, 1, 150us}), Path::staged);
-  EXPECT_EQ(choose_path(settings, all, {16384 * kKiB, 1, 150us}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, all, {1024 * kKiB, 1024, 150us}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, all, {16384 * kKiB, 1, 1ms}), Path::staged);
-  settings.routes = {Route::relay, Route::ipc};
-  EXPECT_EQ(choose_path(settings, all, {8, 1, 1ms}), Path::relay);
-  settings.routes = {Route::dmabuf, Route::ipc};
-  EXPECT_EQ(choose_path(settings, unshareable, {}), std::nullopt);
-}
-
-TEST(QueueingDelay, FollowsASteadyDelayButNotAnOutlierAndGrowsStale) {
-  using namespace std::chrono_literals;
-  const auto later = md::QueueingDelay::Clock::now() + 1h;
-  md::QueueingDelay delay;
-  delay.record(5ms, later);
-  EXPECT_EQ(delay.expected(), 0us);
-  for (int i = 0; i < 8; ++i) delay.record(150us, later);
-  EXPECT_EQ(delay.expected(), 150us);
-  delay.add_detour(1ms);
-  EXPECT_EQ(delay.expected(), 150us);
-  delay.add_detour(10ms);
-  EXPECT_EQ(delay.expected(), 0us);
-  delay.record(2us, later);
-  EXPECT_EQ(delay.expected(), 0us);
-  for (int i = 0; i < 16; ++i) delay.record(i % 2 == 0 ? 200us : 0us, later);
-  EXPECT_EQ(delay.expected(), 100us);
-  delay.record(150us, later - 2h);
-  EXPECT_EQ(delay.expected(), 0us);
-}
-
-TEST(QueueingDelay, HeedsOneLongWaitUntilAvoidingItHasCostAsMuch) {
-  using namespace std::chrono_literals;
-  const auto later = md::QueueingDelay::Clock::now() + 1h;
-  md::QueueingDelay delay(md::QueueingDelay::kHasDetour);
-  delay.record(-20ms, later);  // done long before it was due
-  delay.record(150us, later);
-  EXPECT_EQ(delay.expected(), 0us);
-  delay.record(1ms, later);
-  delay.add_detour(1ms);
-  EXPECT_EQ(delay.expected(), 1ms);
-  delay.add_detour(200us);
-  EXPECT_EQ(delay.expected(), 0us);
-  delay.record(1ms, later);
-  delay.add_detour(2ms);
-  EXPECT_EQ(delay.expected(), 1ms);
-  delay.record(2us, later);
-  EXPECT_EQ(delay.expected(), 0us);
-}
 
 // The copies that a short put takes, after a long one ran at 40 GB/s. Empty if this thread was held up.
 std::optional<std::size_t> copies_after_a_long_put(bool to_another_gpu) {

@@ -117,16 +117,15 @@ TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
   ASSERT_TRUE(works(own, peer, buffer, 1));
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
   const Guarded from_host(Memory::host, kLength);
-  const ucp_request_param_t plain{};
   for (const std::size_t length : {std::size_t{8}, std::size_t{3000}, kLength}) {
     for (const Guarded* from : {&from_host, &std::as_const(buffer)}) {
       own.wait(own.put(peer, from->data(), length));
       EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR) << length;
-      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_OK);
+      EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK);
       own.wait(own.put(peer, from->data(), length));
-      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_ERR_INVALID_ADDR) << length;
+      EXPECT_EQ(own.wait(own.flush_worker()), UCS_ERR_INVALID_ADDR) << length;
       EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
-      EXPECT_EQ(own.wait(ucp_worker_flush_nbx(own.worker, &plain)), UCS_OK);
+      EXPECT_EQ(own.wait(own.flush_worker()), UCS_OK);
     }
   }
   EXPECT_EQ(other.ask(own, {is_blank}), UCS_OK);
@@ -352,6 +351,26 @@ TEST_F(Routes, SmallTransfersAreStagedWhileTheGpuIsTimeSliced) {
   const std::uint64_t before = bytes_by("staged");
   for (std::uint64_t seed = 0; seed < 30; ++seed) ASSERT_TRUE(works(own, peer, buffer, seed));
   EXPECT_GT(bytes_by("staged") - before, 30 * 1000);
+}
+
+TEST_F(Routes, NoTransferWaitsToSeeWhetherTheGpuIsStillBusy) {
+  RemoteRank other(Memory::cuda, 1000);
+  Guarded buffer(Memory::cuda, 1000);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  std::uint64_t seed = 0;
+  const auto takes = [&](const char* route) {
+    const std::uint64_t before = bytes_by(route);
+    EXPECT_TRUE(works(own, peer, buffer, ++seed));
+    return bytes_by(route) > before;
+  };
+  ASSERT_TRUE(own.until([&] { return takes("ipc") && sim->calls("cuLaunchKernel") != 0; }));
+  sim->settings().slice_us = 300'000;
+  ASSERT_TRUE(own.until([&] { return !takes("ipc"); }));
+  own.until([] { return false; }, 1100ms);  // longer than any measurement is trusted
+  EXPECT_FALSE(takes("ipc"));
+  sim->settings().slice_us = 0;
+  EXPECT_TRUE(own.until([&] { return takes("ipc"); }));
 }
 
 TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
