@@ -1,6 +1,9 @@
 libskuacore_la_SOURCES += \
+	src/tl/copy/census_transport.cc src/tl/copy/census_transport.h \
+	src/tl/copy/cost_asker.cc src/tl/copy/cost_asker.h \
 	src/tl/copy/endpoint.h src/tl/copy/domain.h \
 	src/tl/copy/interface.cc src/tl/copy/interface.h \
+	src/tl/copy/peer_census.cc src/tl/copy/peer_census.h \
 	src/tl/copy/plugin.cc src/tl/copy/plugin.h \
 	src/tl/copy/stock_peer_watch.cc src/tl/copy/stock_peer_watch.h
 

@@ -1,17 +1,16 @@
 #include "tl/copy/interface.h"
 
 #include <sys/eventfd.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <chrono>
 #include <climits>
 #include <cstring>
 
 #include "base/log.h"
 #include "base/ucx/endpoint_operations.h"
 #include "md/gpu/vendors.h"
+#include "tl/copy/cost_asker.h"
 #include "tl/copy/endpoint.h"
 
 namespace skua::tl::copy {
@@ -33,13 +32,6 @@ constexpr double kModestBandwidth = 4e9;
 
 constexpr std::size_t kWorthItsOwnBatch = std::size_t{64} << 10;
 constexpr std::size_t kRelayBytes = std::size_t{1} << 20;
-
-// Peers see this address too, and must not take it for their own.
-std::uint64_t unique_id(const void* interface) {
-  constexpr std::uint64_t kOdd = 0x9e3779b97f4a7c15;
-  const std::uint64_t now = std::chrono::system_clock::now().time_since_epoch().count();
-  return ((now * kOdd) ^ getpid()) * kOdd ^ reinterpret_cast<std::uintptr_t>(interface);
-}
 
 std::uintptr_t number(const std::byte* address) { return reinterpret_cast<std::uintptr_t>(address); }
 
@@ -69,10 +61,12 @@ Result<std::unique_ptr<ucx::Interface>> Interface::open(const ucx::InterfaceArgu
 Interface::Interface(const ucx::InterfaceArguments& arguments, bool outranks_stock, StockPeerWatch& watch,
                      FileDescriptor never_ready)
     : ucx::Interface(arguments, ucx::endpoint_operations<Endpoint>()),
-      id_(unique_id(this)),
+      census_(PeerCensus::of(arguments.worker)),
+      id_(census_->id()),
       outranks_stock_(outranks_stock),
       watch_(watch),
       never_ready_(std::move(never_ready)) {
+  census_->on_copy_interface();
   poll_lazily();
   // Progress starts with the first queued copy, so that a job on host memory pays nothing for it.
   ops.iface_progress_enable = [](uct_iface_h, unsigned) {};
@@ -112,13 +106,31 @@ void Interface::estimate(const ucx::CostQuestion& question, ucx::Costs& costs) c
   if (on_gpu(question.local_type) && question.remote_type == UCS_MEMORY_TYPE_HOST)
     costs.bandwidth.shared = kThroughGpuFragmentBandwidth;
   if (on_gpu(question.remote_type)) watch().on_protocol_choice();
+  if (stock_peer_may_hang(question.remote_type)) costs = ucx::Costs::refusal();
+}
+
+// A peer that does not know a memory type drops a rendezvous in which that memory is copied, and both sides
+// wait for ever. At this price UCP sends eagerly instead, and receives through host fragments.
+bool Interface::stock_peer_may_hang(ucs_memory_type_t type) const {
+  if (!census_->has_stock_peer()) return false;
+  const auto vendors = md::vendors();
+  const auto owner = std::ranges::find_if(vendors, [&](const md::Vendor* vendor) {
+    return type == vendor->device_type || type == vendor->managed_type;
+  });
+  if (owner == vendors.end() || !stock_may_lack(**owner) || !is_pricing_rendezvous_copy()) return false;
+  if (log::first_time("a peer without skua")) {
+    log::diag("a peer has not loaded skua, so {} messages that have no zero-copy lane are sent eagerly",
+              (*owner)->name);
+  }
+  return true;
 }
 
 void Interface::write_address(uct_iface_addr_t* address) const { std::memcpy(address, &id_, sizeof id_); }
 
 Result<> Interface::reaches(const ucx::PeerAddress& peer) const {
-  const bool whole = peer.interface != nullptr && peer.interface_length.value_or(sizeof id_) >= sizeof id_;
-  if (whole && std::memcmp(peer.interface, &id_, sizeof id_) == 0) return {};
+  const auto id = id_in(peer);
+  if (id) census_->on_copy_entry(*id);
+  if (id == id_) return {};
   watch().on_skua_peer();
   return fail(UCS_ERR_UNREACHABLE, "a copy transport reaches only its own worker");
 }

@@ -8,6 +8,7 @@
 #include "base/ucx/interface.h"
 #include "md/gpu/copy_scheduler.h"
 #include "md/gpu/host_registration.h"
+#include "tl/copy/peer_census.h"
 #include "tl/copy/stock_peer_watch.h"
 
 namespace skua::tl::copy {
@@ -66,10 +67,12 @@ class Interface final : public ucx::Interface {
     ucs_status_t status = UCS_OK;
   };
 
+  bool stock_peer_may_hang(ucs_memory_type_t type) const;
   ucs_status_t copy_now(const Transfer& transfer, const Ends& ends);
   Operation* queue(const Ends& ends, const md::Copy& copy, uct_completion_t* completion);
   void drain();
 
+  std::shared_ptr<PeerCensus> census_;
   std::uint64_t id_;
   bool outranks_stock_;
   StockPeerWatch& watch_;

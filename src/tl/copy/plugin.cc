@@ -5,11 +5,10 @@
 
 namespace skua::tl::copy {
 
-// Where UCX's own transport would not do the copies, stock UCX is commonly built without that vendor. Under
-// skua_run every rank has skua.
+// Under skua_run every rank has skua.
 Domain::Domain(const md::Vendor& vendor, const Settings& settings)
     : GpuDomain(vendor, settings),
-      watch_(vendor.outranks_stock || settings.under_run ? nullptr : vendor.name) {}
+      watch_(stock_may_lack(vendor) && !settings.under_run ? vendor.name : nullptr) {}
 
 Result<std::unique_ptr<ucx::Interface>> Domain::open_interface(const ucx::InterfaceArguments& arguments) {
   return Interface::open(arguments, outranks_stock(), watch_);

@@ -3,6 +3,7 @@
 #include "base/ucx/plugin.h"
 #include "md/gpu/runtime.h"
 #include "md/gpu/vendors.h"
+#include "tl/copy/census_transport.h"
 
 namespace skua::tl::copy {
 
@@ -18,7 +19,8 @@ ucs_status_t load(const char* name) noexcept {
                         const void*) { return open_domain(kVendor, settings); },
       .prepare = [] { md::add_vendor(kVendor); },
   };
-  return ucx::load(plugin);
+  const ucs_status_t status = ucx::load(kCensusPlugin);
+  return status == UCS_OK ? ucx::load(plugin) : status;
 }
 
 }  // namespace skua::tl::copy

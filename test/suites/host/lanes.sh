@@ -50,19 +50,4 @@ small_messages() {
 }
 check "non-blocking GPU messages of any size go by rendezvous" small_messages
 
-to_stock_peer() { # FLAG...
-    with_build --sim rocm skua_perftest --local -t tag_bw -m rocm --peer-mem host --peer-env UCX_MODULE_DIR \
-        -s 1M -n 2 -w 0 --verify "$@"
-}
-cause_is_named() {
-    to_stock_peer --timeout 60 >"$scratch/output" 2>&1 &
-    until grep -s 'skua: .*no peer .* loaded skua.*Fix: .*UCX_RNDV_THRESH=inf' "$scratch/output"; do
-        kill -0 $!
-        sleep 0.2
-    done
-}
-check "a rendezvous that a peer without skua cannot receive is explained" cause_is_named
-UCX_KEEPALIVE_INTERVAL=1s check_fails "in peer-failure mode it ends with an error" 'failed: ' to_stock_peer -e
-UCX_RNDV_THRESH=inf check "the fix that is named makes it work" to_stock_peer
-
 check_gtest "contexts" with_build --sim cuda "$build/wire_test" --gtest_filter='Lanes*'
