@@ -48,6 +48,13 @@ check "a renamed UCX loads skua, and no other UCX comes in" carried cuda "$new" 
 check "ROCm memory, under skua_run" carried rocm "$new" PYTHONPATH="$scratch/new" "$run"
 check "skua_run finds that Python's UCX is older, and preloads" carried cuda "$old" PYTHONPATH="$scratch/old" "$run"
 check "two UCXs of one version" carried cuda "$new $twin" "$loaded"
+# A crash would need a rare overlap, so read the system calls. Each thread is refused the lock three times.
+hooks_in_turn() {
+    carried cuda "$new $twin" "$loaded" "$(command -v strace)" -ff -y -o "$scratch/trace" --seccomp-bpf \
+        -e trace=mmap,mprotect,flock -e inject=flock:error=EAGAIN:when=1..3
+    python3 "$top/test/wheel/hook_turns.py" 2 4 "$scratch"/trace.*
+}
+check "they take turns at hooking the driver" hooks_in_turn
 check "an older wheel, and then an MPI's UCX in the global scope" \
     carried cuda "$old $plain:global" PYTHONPATH="$scratch/old" "$run"
 # Under RTLD_DEEPBIND, UCX may find no `environ`, and crash in looking for unused variables.
