@@ -26,7 +26,11 @@ class CensusInterface final : public ucx::Interface {
     return only_counts();
   }
 
-  void describe(uct_iface_attr_t& attributes) const override { attributes.bandwidth.dedicated = 1; }
+  // UCP asserts that a transport has a way to connect, and makes no use of this one.
+  void describe(uct_iface_attr_t& attributes) const override {
+    attributes.cap.flags = UCT_IFACE_FLAG_CONNECT_TO_SOCKADDR;
+    attributes.bandwidth.dedicated = 1;
+  }
   void write_address(uct_iface_addr_t*) const override {}
   Result<std::unique_ptr<ucx::Endpoint>> connect(const ucx::PeerAddress&) override { return only_counts(); }
   unsigned progress() override { return 0; }

@@ -18,6 +18,12 @@ leaves_host_traffic() { # UCX
         grep -c '"staged":0,"host":0,' | grep -x 2
 }
 
+# With LD_PRELOAD unset, the peer has no skua.
+with_stock_peer() { # UCX
+    under "$1" "$build/stage/bin"/skua_{run,perftest} --local -t tag_lat -m rocm --peer-mem host --peer-env LD_PRELOAD \
+        -s 1M -n 2 -w 0 --verify
+}
+
 linked() { # UCX
     cc "$top/examples/explain_route.c" -I"$top/src/api" -I"$1/include" -L"$build/stage/lib" -L"$1/lib" -lskua -lucp -lucs \
         "-Wl,-rpath,$build/stage/lib:$1/lib" -o "$scratch/example"
@@ -35,5 +41,6 @@ for version in 1.18 1.19 1.20 1.21; do
         make -sC "$build" check-abi ABI_LIBDIR="$ucx/lib"
     check "UCX $version: skua_run moves verified data" launched "$ucx"
     check "UCX $version: host traffic stays with it" leaves_host_traffic "$ucx"
+    check "UCX $version: ROCm messages to and from a peer without skua" with_stock_peer "$ucx"
     check_output "UCX $version: linking libskua" 'route: staged' linked "$ucx"
 done

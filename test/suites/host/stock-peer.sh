@@ -17,12 +17,6 @@ check "in peer-failure mode it can send" to_stock_peer -e -t tag_bw
 check_fails "a long message to it then ends with an error" 'failed: ' to_stock_peer -e -t tag_lat
 UCX_RNDV_PIPELINE_ERROR_HANDLING=y check "unless UCP may use its pipeline" to_stock_peer -e
 
-on_oldest_ucx() {
-    LD_LIBRARY_PATH=$SKUA_DEPS/ucx-1.18/lib:$build/stage/sim/rocm skua_run skua_perftest --local -t tag_lat -m rocm \
-        --peer-mem host --peer-env LD_PRELOAD -s 1M -n 2 -w 0 --verify
-}
-check_output "messages go both ways on UCX 1.18" '^UCX 1.18' on_oldest_ucx
-
 cause_is_named() {
     rm -f "$scratch/output"
     to_stock_peer -s 1M --timeout 60 >"$scratch/output" 2>&1 &
