@@ -78,6 +78,9 @@ check_fails "the grid notices stale data" 'FAILED tampered: .*wrong bytes' tampe
 check_fails "a side that dies leaves the others' figures" '^host kv-write 1024x4K: [0-9.]+~? - GB/s' tampered_grid die
 check_fails "a side that hangs is ended" 'FAILED tampered: .*no answer in 3' tampered_grid hang
 
+check "the grid starts ranks again only for the cells that noise could decide" \
+    env PYTHONPATH="$top/bench" python3 -B "$top/test/compare/restarts.py"
+
 made_up_grid() { # FILE, with a line for each sample: GPU WORK SIZE SIDE FIGURE
     echo '{"part":"machine","text":"a made-up machine","command":"x","memory":"cuda","timer":"x","configs":[]}' >"$1"
     jq -nc '{part: "sides", sides: ({stock: "stock", tuned: "stock", run: "skua"} | to_entries |
