@@ -3,7 +3,8 @@
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
 
-limit=240 check_gtest "registry, engine and formats" "$build/transfer_test"
+check_gtest "the engine" "$build/transfer_test" --gtest_filter='Engine.*'
+check_gtest "the registry, the choice of paths and the formats" "$build/transfer_test" --gtest_filter='-Engine.*'
 limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:FlushErrors.*Nic*'
 on_route() { # ROUTE
     UCX_SKUA_ROUTES=$1,staged limit=240 check_gtest "transfers and faults by $1" with_build --sim cuda,rocm "$build/wire_test" \
