@@ -214,16 +214,11 @@ void Connection::tick(bool keepalive, bool peer_has_left) {
 }
 
 bool Connection::is_writing(const Channel* endpoint) const {
-  for (const OperationList* list : {&sent_, &unsent_, &in_doubt_}) {
-    for (const Operation* operation = list->first(); operation != nullptr; operation = operation->next) {
-      const Channel* owner = operation->owner;
-      if (operation->head.kind == Kind::write && operation->head.remote == Operation::Remote::address &&
-          (endpoint != nullptr ? owner == endpoint : owner != nullptr && !owner->is_responder())) {
-        return true;
-      }
-    }
-  }
-  return false;
+  return any_operation([&](const Operation& operation) {
+    const Channel* owner = operation.owner;
+    return operation.is_put() &&
+           (endpoint != nullptr ? owner == endpoint : owner != nullptr && !owner->is_responder());
+  });
 }
 
 ucs_status_t Connection::flush() {

@@ -111,12 +111,19 @@ class Connection {
 
   static constexpr int kMostUnsignalled = 63;
 
+  // Over all that have not completed, except control messages that wait to be posted.
+  template <class Condition>
+  bool any_operation(Condition holds) const {
+    for (const OperationList* list : {&in_doubt_, &sent_, &replies_, &unsent_}) {
+      for (Operation* operation = list->first(); operation != nullptr; operation = operation->next) {
+        if (holds(*operation)) return true;
+      }
+    }
+    return false;
+  }
   template <class Visit>
   void for_each_operation(Visit visit) const {
-    for (const OperationList* list : {&in_doubt_, &sent_, &replies_, &unsent_}) {
-      for (Operation* operation = list->first(); operation != nullptr; operation = operation->next)
-        visit(*operation);
-    }
+    any_operation([&](Operation& operation) { return visit(operation), false; });
   }
 
   void end(const Error& error);

@@ -65,6 +65,7 @@ struct Operation {
 
   bool has(Flag flag) const { return (head.flags & flag) != 0; }
   bool takes_credit() const { return head.kind == Kind::send && !has(kControl); }
+  bool is_put() const { return head.kind == Kind::write && head.remote == Remote::address; }
   std::size_t length() const;
 
   void carry(std::span<const std::byte> payload);

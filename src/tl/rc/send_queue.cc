@@ -41,12 +41,7 @@ bool must_wait_for_reads(Operation& operation, const QueuePair& pair) {
 }  // namespace
 
 bool Connection::has_operations_of(const Channel& channel) const {
-  for (const OperationList* list : {&sent_, &unsent_, &in_doubt_}) {
-    for (const Operation* operation = list->first(); operation != nullptr; operation = operation->next) {
-      if (operation->owner == &channel) return true;
-    }
-  }
-  return false;
+  return any_operation([&](const Operation& operation) { return operation.owner == &channel; });
 }
 
 SendBuffer* Connection::take_buffer(bool urgent) {
