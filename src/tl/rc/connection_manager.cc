@@ -125,7 +125,10 @@ Peer ConnectionManager::peer_at(const InterfaceId& id, const RailAddress& home) 
   }
   Peer peer{id, {home}};
   for (const auto& [distance, rail] : others) {
-    if (peer.rails.size() < Handshake::kMostRails) peer.rails.push_back(*rail);
+    if (peer.rails.size() < Handshake::kMostRails &&
+        std::ranges::count(peer.rails, rail->port, &RailAddress::port) == 0) {
+      peer.rails.push_back(*rail);
+    }
   }
   return peer;
 }

@@ -40,12 +40,15 @@ Result<> ConnectionManager::reaches(const verbs::Port& port, const verbs::PortAd
               peer.describe());
 }
 
-// Its home, and then those after it: on hosts that are set up alike, both sides so name the same few.
+// Its home, and then those after it: on hosts that are set up alike, both sides so name the same few. A
+// second interface on one port is no other rail.
 std::vector<Rail*> ConnectionManager::rails_of(std::uint8_t index) const {
   std::vector<Rail*> rails;
   auto next = interfaces_.find(index);
   for (std::size_t left = interfaces_.size(); left > 0 && rails.size() < Handshake::kMostRails; --left) {
-    if (std::ranges::count(rails, next->second.home) == 0) rails.push_back(next->second.home);
+    Rail* rail = next->second.home;
+    const auto shares_port = [&](const Rail* it) { return it->port().address() == rail->port().address(); };
+    if (std::ranges::none_of(rails, shares_port)) rails.push_back(rail);
     if (++next == interfaces_.end()) next = interfaces_.begin();
   }
   return rails;

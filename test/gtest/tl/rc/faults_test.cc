@@ -132,8 +132,18 @@ TEST_F(Faults, HandshakesSurviveLossAndDuplication) {
     shell("tc qdisc replace dev " + end + " root netem loss 0% duplicate 0%");
   EXPECT_TRUE(ends.until([&] { return received == 12; }));
   EXPECT_TRUE(ends.until([&] { return sim.live("ibv_qp") == 2 + 3 * 12; })) << sim.describe_live();
-  // By chance, all tries on a home rail are lost, and a sibling's stands in.
-  LogCapture::claim("has lost the rail");
+}
+
+TEST_F(Faults, ASecondInterfaceOnThePortIsNoOtherRail) {
+  set("UCX_SKUA_RC_TIMEOUT", "2s");
+  Ends ends;
+  const UctSide own(0, &ends.a);
+  const UctSide peers(1, &*ends.b);
+  ASSERT_EQ(ends.round_trip(), UCS_OK);
+  shell("tc qdisc add dev veth0 root netem loss 100%", "tc qdisc del dev veth0 root");
+  EXPECT_EQ(ends.round_trip(), UCS_ERR_ENDPOINT_TIMEOUT);
+  EXPECT_EQ(LogCapture::claim("no other rail"), 0);
+  EXPECT_EQ(LogCapture::claim("the network does not carry packets"), 1);
 }
 
 TEST_F(Faults, TwoPercentLossCostsOnlyTime) {
