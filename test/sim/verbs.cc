@@ -258,9 +258,11 @@ int ibv_destroy_srq(ibv_srq* srq) {
   DESTROY(ibv_destroy_srq, "ibv_srq", srq);
 }
 
+// A call that the profile refuses counts too, so that the n-th call is the same on every NIC.
 ibv_qp* ibv_create_qp(ibv_pd* pd, ibv_qp_init_attr* qp_init_attr) {
-  if (refuses(profile::admit_qp(pd->context, qp_init_attr->cap))) return nullptr;
-  CREATE(ibv_create_qp, "ibv_qp", pd, qp_init_attr);
+  if (injected(__func__, ENOMEM) != 0 || refuses(profile::admit_qp(pd->context, qp_init_attr->cap)))
+    return nullptr;
+  return counted("ibv_qp", REAL(ibv_create_qp)(pd, qp_init_attr));
 }
 int ibv_destroy_qp(ibv_qp* qp) {  // Tests read it as a count of calls.
   if (profile::remove_qp(qp)) injected("undrained_qp", 0);
@@ -281,8 +283,9 @@ int ibv_query_device(ibv_context* context, ibv_device_attr* device_attr) {
 }
 
 int ibv_modify_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask) {
-  if (const int refusal = profile::admit_change(qp, *attr, attr_mask); refuses(refusal)) return refusal;
-  FORWARD(ibv_modify_qp, qp, attr, attr_mask);
+  int error = injected(__func__, EINVAL);
+  if (error == 0) error = profile::admit_change(qp, *attr, attr_mask);
+  return refuses(error) ? error : REAL(ibv_modify_qp)(qp, attr, attr_mask);
 }
 
 int ibv_query_qp(ibv_qp* qp, ibv_qp_attr* attr, int attr_mask, ibv_qp_init_attr* init_attr) {

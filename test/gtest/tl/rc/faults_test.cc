@@ -58,12 +58,15 @@ TEST_F(Faults, EachVerbsCallFailsInTurnWithoutAHangOrALeak) {
     EXPECT_TRUE(ends->until([&] { return received == 5 || !ends->a.failures.empty(); }));
     return received == 5;
   };
+  const std::uint64_t shared_queues = sim.calls("ibv_create_srq");
+  ASSERT_TRUE(work());
+  const bool has_shared_queue = sim.calls("ibv_create_srq") != shared_queues;
   const int most = std::getenv("SKUA_THOROUGH") != nullptr ? 300 : 3;
-  for (const char* call :
+  for (const std::string call :
        {"get_device_list", "open_device", "query_device", "alloc_pd", "query_port", "query_gid_table",
         "query_pkey", "create_comp_channel", "create_cq", "create_srq", "create_qp", "create_ah",
         "reg_dmabuf_mr", "post_recv", "post_srq_recv", "poll_cq", "req_notify_cq", "get_cq_event", "de*"}) {
-    fail_in_turn(std::string("ibv_") + call, most, work);
+    if (has_shared_queue || call.find("srq") == call.npos) fail_in_turn("ibv_" + call, most, work);
   }
   for (const char* call : {"ibv_reg_mr", "ibv_modify_qp", "ibv_post_send"}) {
     fail_in_turn(call, std::max(most, 13), work);
@@ -83,28 +86,36 @@ TEST_F(Faults, AReadDepthThatEitherDeviceRefusesIsLowered) {
   }
 }
 
+// From the device's own limit, or its profile's, down to no inline room at all.
 TEST_F(Faults, ADeviceWithLessInlineRoomStillCarriesEveryShortForm) {
-  Ends ends;
-  sim.fail("ibv_create_qp:1=22,ibv_create_qp:2=22,ibv_create_qp:3=22");
-  Guarded& local = ends.buffer(Memory::host, ends.a.attributes.cap.put.max_short);
-  Guarded& remote = ends.buffer(Memory::host, local.size());
-  const uct_rkey_t key = ends.b->add(remote).key;
-  local.write(1);
-  bool arrived = false;
-  ends.b->on_message = [&](std::span<const std::byte> bytes) {
-    arrived = bytes.size() == local.size() && !bench::check_pattern(bytes.subspan(8), 1);
-  };
-  EXPECT_EQ(ends.insist([&] {
-    return uct_ep_put_short(ends.endpoint, local.data(), local.size(), remote.address(), key);
-  }),
-            UCS_OK);
-  EXPECT_EQ(ends.insist([&] {
-    return uct_ep_am_short(ends.endpoint, UctSide::kMessageId, 0, local.data(), local.size() - 8);
-  }),
-            UCS_OK);
-  EXPECT_TRUE(ends.until([&] { return arrived; }));
-  EXPECT_TRUE(remote.holds(1));
-  EXPECT_GE(sim.failures(), 2);
+  std::string rules;
+  for (int refusals = 0; refusals <= 3; ++refusals) {
+    if (refusals != 0)
+      rules += (refusals > 1 ? ",ibv_create_qp:" : "ibv_create_qp:") + std::to_string(refusals) + "=22";
+    SCOPED_TRACE(rules);
+    Ends ends;
+    sim.fail(rules.c_str());
+    Guarded& local = ends.buffer(Memory::host, ends.a.attributes.cap.put.max_short);
+    Guarded& remote = ends.buffer(Memory::host, local.size());
+    const uct_rkey_t key = ends.b->add(remote).key;
+    local.write(1);
+    bool arrived = false;
+    ends.b->on_message = [&](std::span<const std::byte> bytes) {
+      arrived = bytes.size() == local.size() && !bench::check_pattern(bytes.subspan(8), 1);
+    };
+    EXPECT_EQ(ends.insist([&] {
+      return uct_ep_put_short(ends.endpoint, local.data(), local.size(), remote.address(), key);
+    }),
+              UCS_OK);
+    EXPECT_EQ(ends.insist([&] {
+      return uct_ep_am_short(ends.endpoint, UctSide::kMessageId, 0, local.data(), local.size() - 8);
+    }),
+              UCS_OK);
+    EXPECT_TRUE(ends.until([&] { return arrived; }));
+    EXPECT_TRUE(remote.holds(1));
+    EXPECT_EQ(sim.failures(), refusals);
+    sim.fail("");
+  }
 }
 
 TEST_F(Faults, HandshakesSurviveLossAndDuplication) {

@@ -8,9 +8,7 @@ limit=900
 
 for nic in "${nic_profiles[@]}"; do
     export SKUA_SIM_NIC=$nic
-    # The three that are left out count verbs calls, which differ from one NIC to the next.
-    check_gtest "$nic: operations, routes and faults" \
-        rc_tests 'Operations.*:Routes.*:Faults.*:Nics.Incast*-*EachVerbsCall*:*AReadDepth*:*LessInlineRoom*'
+    check_gtest "$nic: operations, routes and faults" rc_tests 'Operations.*:Routes.*:Faults.*:Nics.Incast*'
     check_gtest "$nic: sites" rc_tests 'Sites.*'
     check_gtest "$nic: a lost rail" rc_tests 'Rails.*'
     export UCX_SKUA_RC_RELAXED_ORDERING=on
