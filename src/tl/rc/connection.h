@@ -73,14 +73,16 @@ class Connection {
   void reclaim_quota() {
     if (quota_holder_ != nullptr) take_quota_back();
   }
-  void send_in_quota(Operation& message, std::uint32_t what, std::uint32_t length) {
+
+  // The message's bytes may be written between these two.
+  void queue_in_quota(Operation& message, std::uint32_t what, std::uint32_t length) {
     message.head = {.label = what};
     message.own_piece.length = length;
     sent_.push(message);
     short_message_.imm_data = Label::to_wire(what);
     short_message_.sg_list = &message.own_piece;
-    ring_doorbell(short_message_);
   }
+  void send_queued() { ring_doorbell(short_message_); }
 
   void complete(QueuePair& on, std::uint64_t wr_id);
 

@@ -124,9 +124,12 @@ SendBuffer* Endpoint::buffer_for_access() { return channel_.has_room() ? channel
   interface().counters().add(Counter::host_bytes, total);
   Operation& message = operations.take_idle();
   message.owner = &channel_;
+  Connection& connection = *channel_.connection();
+  connection.queue_in_quota(message, id, total);
+  // Last, since the copy may be a call, and each value that outlives one costs a saved register.
   std::memcpy(message.bytes, &header, sizeof header);
   copy_short(message.bytes + sizeof header, static_cast<const std::byte*>(payload), length);
-  channel_.connection()->send_in_quota(message, id, total);
+  connection.send_queued();
   return UCS_OK;
 }
 

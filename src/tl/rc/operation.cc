@@ -1,6 +1,6 @@
 #include "tl/rc/operation.h"
 
-#include <algorithm>
+#include <cstring>
 
 namespace skua::rc {
 
@@ -13,7 +13,8 @@ std::size_t Operation::length() const {
 }
 
 void Operation::carry(std::span<const std::byte> payload) {
-  std::ranges::copy(payload, bytes);
+  // std::ranges::copy goes byte by byte here.
+  if (!payload.empty()) std::memcpy(bytes, payload.data(), payload.size());
   own_piece.length = payload.size();
 }
 
