@@ -1,8 +1,10 @@
 #include <cstring>
+#include <deque>
 
 #include "gtest/tl/rc/bed.h"
+#include "gtest/tl/wire/rank.h"
 
-// Two rails: a is on rxe0 and rxe2, and b on rxe1 and rxe3. The endpoints are all on the first.
+// Two rails: a is on rxe0 and rxe2, and b on rxe1 and rxe3. UCT's endpoints are all on the first.
 namespace skua::test {
 namespace {
 
@@ -164,6 +166,129 @@ TEST_F(Rails, TheEndpointFailsWhenNoneIsLeft) {
   lose("veth0", 100);
   EXPECT_EQ(ends.round_trip(), UCS_ERR_ENDPOINT_TIMEOUT);
   EXPECT_EQ(LogCapture::claim("no other rail reaches the peer"), 1);
+}
+
+// Two ranks as MPI makes them: UCP's default error mode, in which a failed lane ends the job.
+class Job {
+ public:
+  Job() : a_(rank_on("rxe0:1,rxe2:1")), b_(rank_on("rxe1:1,rxe3:1")) {
+    a_.companions = {&b_};
+    b_.companions = {&a_};
+    to_b_ = &a_.connect(b_.card(window_));
+    to_a_ = &b_.connect(a_.card(&count_, sizeof count_));
+  }
+  Job(const Job&) = delete;
+  Job& operator=(const Job&) = delete;
+  ~Job() {
+    EXPECT_EQ(a_.close(*to_b_, false), UCS_OK);
+    EXPECT_EQ(b_.close(*to_a_, false), UCS_OK);
+    b_.companions.clear();
+  }
+
+  // All messages have one tag, so one that is lost, repeated or overtaken puts wrong bytes into the next.
+  void start() {
+    for (const Memory memory : {Memory::host, Memory::cuda, Memory::cuda_pool}) {
+      for (const std::size_t length : {8, 5'000, 600'001}) {
+        start_message(a_, *to_b_, b_, memory, length);
+        start_message(b_, *to_a_, a_, memory, length);
+        ucp_request_param_t how{};
+        how.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE;
+        how.datatype = ucp_dt_make_contig(sizeof one_);
+        requests_.push_back(
+            ucp_atomic_op_nbx(to_a_->endpoint, UCP_ATOMIC_OP_ADD, &one_, 1, to_a_->buffer, to_a_->key, &how));
+        ++added_;
+      }
+    }
+    Guarded& source = buffers_.emplace_back(Memory::cuda, window_.size());
+    source.write(++seed_);
+    expected_.emplace_back(&window_, seed_);
+    requests_.push_back(a_.put(*to_b_, source.data(), source.size()));
+    requests_.push_back(a_.flush(*to_b_));
+    requests_.push_back(b_.flush(*to_a_));
+  }
+
+  template <class Condition>
+  bool until(Condition reached) {
+    return a_.until(reached);
+  }
+  bool is_under_way() const {
+    return std::ranges::any_of(requests_, [](void* request) {
+      return UCS_PTR_IS_PTR(request) && ucp_request_check_status(request) == UCS_INPROGRESS;
+    });
+  }
+
+  void finish() {
+    for (void* request : std::exchange(requests_, {})) ASSERT_EQ(a_.wait(request), UCS_OK);
+    for (const auto& [buffer, seed] : std::exchange(expected_, {})) EXPECT_TRUE(buffer->holds(seed)) << seed;
+    EXPECT_EQ(count_, added_);
+    ucp_tag_recv_info_t unused;
+    for (const Rank* rank : {&a_, &b_}) EXPECT_EQ(ucp_tag_probe_nb(rank->worker, 0, 0, 0, &unused), nullptr);
+    EXPECT_TRUE(to_a_->failure == UCS_OK && to_b_->failure == UCS_OK);
+  }
+
+ private:
+  static Rank rank_on(const char* devices) {
+    const ScopedEnvironment transports("UCX_TLS", "skua_rc,skua_cuda");
+    const ScopedEnvironment rails("UCX_NET_DEVICES", devices);
+    return Rank({.features = UCP_FEATURE_AMO64, .errors = UCP_ERR_HANDLING_MODE_NONE});
+  }
+
+  void start_message(Rank& from, const Rank::Peer& peer, Rank& to, Memory memory, std::size_t length) {
+    Guarded& source = buffers_.emplace_back(memory, length);
+    Guarded& destination = buffers_.emplace_back(memory, length);
+    source.write(++seed_);
+    expected_.emplace_back(&destination, seed_);
+    requests_.push_back(to.receive(destination.data(), length));
+    requests_.push_back(from.send(peer, source.data(), length));
+  }
+
+  const std::uint64_t one_ = 1;
+  std::uint64_t count_ = 0;  // a's, to which b adds
+  std::uint64_t added_ = 0;
+  std::uint64_t seed_ = 0;
+  Guarded window_{Memory::cuda, 300'001};  // b's, into which a puts
+  std::deque<Guarded> buffers_;
+  std::vector<std::pair<const Guarded*, std::uint64_t>> expected_;
+  std::vector<void*> requests_;
+  Rank a_;
+  Rank b_;
+  Rank::Peer* to_a_;
+  Rank::Peer* to_b_;
+};
+
+// The first rail has UCP's active messages, and both have a share of each rendezvous.
+TEST_F(Rails, AJobInUcpsDefaultErrorModeOutlivesEitherAndUsesItAgain) {
+  constexpr long kPacketsOfData = 100;
+  set("UCX_SKUA_RC_TIMEOUT", "4s");
+  for (const int rail : {0, 2}) {
+    const std::string cable = "veth" + std::to_string(rail);
+    const std::string nic = "rxe" + std::to_string(rail);
+    SCOPED_TRACE(nic);
+    Job job;
+    const auto round_uses_rail = [&] {
+      const long before = packets_from(nic);
+      job.start();
+      job.finish();
+      return packets_from(nic) - before > kPacketsOfData;
+    };
+    ASSERT_TRUE(round_uses_rail());
+
+    // So slow that its share cannot be through when the link goes down.
+    shell("tc qdisc replace dev " + cable + " root netem rate 1mbit");
+    const long before = packets_from(nic);
+    job.start();
+    ASSERT_TRUE(job.until([&] { return packets_from(nic) - before > kPacketsOfData / 4; }));
+    shell("ip link set " + cable + " down", "ip link set " + cable + " up");
+    ASSERT_TRUE(job.is_under_way());
+    job.finish();
+    EXPECT_FALSE(round_uses_rail());
+    EXPECT_EQ(LogCapture::claim("has lost the rail of " + nic), 1);
+    EXPECT_EQ(LogCapture::claim("has lost the rail of rxe" + std::to_string(rail + 1)), 1);
+
+    shell("tc qdisc replace dev " + cable + " root netem rate 0 && ip link set " + cable + " up");
+    if (rail != 0) shell("tc qdisc del dev " + cable + " root");
+    EXPECT_TRUE(job.until(round_uses_rail));
+  }
 }
 
 }  // namespace
