@@ -18,8 +18,12 @@ check "this kernel rules out AMD's dma-buf" reports 'rxe0:1 staged inferred' 'p2
     with_build --sim rocm env -u UCX_SKUA_KERNEL_CONFIG skua_info
 check "the probe verifies staging where the NIC imports no dma-buf" \
     reports 'rxe0:1 staged verified' 'nic-no-dmabuf' -- cuda SKUA_SIM_NIC_DMABUF=0 skua_info --probe
+# Findings of the kind "unknown" come last, and there must be none. The simulated driver shares no memory between
+# processes, which would leave the trial of ipc undecided.
 stays_in_vram() {
-    reports 'rxe0:1 dmabuf verified' -- amd_with_counter skua_info --probe 2>"$scratch/report"
+    reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES $' -- \
+        amd_with_counter UCX_SKUA_ROUTES=dmabuf,peermem,staged skua_info --probe 2>"$scratch/report" ||
+        { cat "$scratch/report"; false; }
     ! grep -i vram "$scratch/report"
 }
 check "the probe sees that an AMD buffer stays in VRAM" stays_in_vram
