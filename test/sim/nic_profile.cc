@@ -24,6 +24,7 @@ namespace {
 // docs/testing.md gives the source of each figure.
 struct Profile {
   const char* name;
+  std::uint32_t vendor_id;
   int max_qp;
   int max_qp_wr;
   int max_sge;
@@ -38,11 +39,11 @@ struct Profile {
 };
 
 constexpr Profile kProfiles[] = {
-    {"mlx5", 131072, 32768, 30, 4194303, 32767, 828, 16, 2097152, true, true, false},
-    {"mlx5-cx8", 131072, 32768, 30, 4194303, 32767, 828, 16, 2097152, true, true, true},
-    {"bnxt_re", 65536, 65407, 6, 1048575, 65535, 96, 126, 0, false, true, false},
-    {"ionic", 32768, 65535, 8, 65435, 0, 216, 16, 16, true, true, false},
-    {"irdma", 32768, 4063, 13, 1048575, 0, 101, 127, 0, false, false, false},
+    {"mlx5", 0x02c9, 131072, 32768, 30, 4194303, 32767, 828, 16, 2097152, true, true, false},
+    {"mlx5-cx8", 0x02c9, 131072, 32768, 30, 4194303, 32767, 828, 16, 2097152, true, true, true},
+    {"bnxt_re", 0x14e4, 65536, 65407, 6, 1048575, 65535, 96, 126, 0, false, true, false},
+    {"ionic", 0x1dd8, 32768, 65535, 8, 65435, 0, 216, 16, 16, true, true, false},
+    {"irdma", 0x8086, 32768, 4063, 13, 1048575, 0, 101, 127, 0, false, false, false},
 };
 
 constexpr int kLostWithQueuePair = 4;
@@ -270,6 +271,7 @@ bool is_for_management(const ibv_device* device) { return device == &management.
 void limit(ibv_device_attr& attributes) {
   const Profile* nic = active();
   if (nic == nullptr) return;
+  attributes.vendor_id = nic->vendor_id;
   attributes.max_qp = max_qp();
   attributes.max_qp_wr = std::min(attributes.max_qp_wr, nic->max_qp_wr);
   attributes.max_sge = attributes.max_sge_rd = nic->max_sge;

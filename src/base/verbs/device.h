@@ -25,12 +25,17 @@ class Device {
   std::optional<bool> imports_dmabuf() const { return imports_dmabuf_; }
   bool relaxed_ordering() const { return relaxed_ordering_; }
 
+  // Whether ibv_query_qp gives the number of the next packet. irdma repeats the first, and no call says so.
+  bool reports_packets() const { return limits_.vendor_id != kIntel; }
+
   // `access` is IBV_ACCESS_* flags. The second is for the byte at `address`, which lies at `offset` in `fd`.
   Result<Owned<ibv_mr>> register_pointer(std::uintptr_t address, std::size_t length, unsigned access) const;
   Result<Owned<ibv_mr>> register_dmabuf(int fd, std::uint64_t offset, std::uintptr_t address,
                                         std::size_t length, unsigned access) const;
 
  private:
+  static constexpr std::uint32_t kIntel = 0x8086;
+
   Result<> start(ibv_device* device);
 
   std::string name_;

@@ -84,14 +84,15 @@ Result<Rail*> ConnectionManager::open_rail(Device& device, const verbs::Port& po
 }
 
 Result<InterfaceAddress> ConnectionManager::add_interface(Device& device, const verbs::Port& port,
-                                                          ConnectionEvents& events) {
+                                                          ConnectionEvents& events,
+                                                          bool has_responder_thread) {
   const auto rail = open_rail(device, port);
   SKUA_TRY(rail);
   const std::lock_guard lock(mutex_);
   if (interfaces_.size() > UINT8_MAX)
     return fail(UCS_ERR_EXCEEDS_LIMIT, "a worker has 256 interfaces already");
   while (interfaces_.contains(next_index_)) ++next_index_;
-  interfaces_.emplace(next_index_, LocalInterface{*rail, &events});
+  interfaces_.emplace(next_index_, LocalInterface{*rail, &events, has_responder_thread});
   return InterfaceAddress{(*rail)->address().datagram_qp, {worker_, next_index_++}};
 }
 

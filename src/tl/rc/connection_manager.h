@@ -35,7 +35,8 @@ class ConnectionManager {
   explicit ConnectionManager(const verbs::Options& options);
   ~ConnectionManager();
 
-  Result<InterfaceAddress> add_interface(Device& device, const verbs::Port& port, ConnectionEvents& events);
+  Result<InterfaceAddress> add_interface(Device& device, const verbs::Port& port, ConnectionEvents& events,
+                                         bool has_responder_thread);
 
   // No event is posted afterwards. Gives the interface's queues, which must outlive its queue pairs.
   std::vector<std::unique_ptr<Queues>> remove_interface(std::uint8_t index);
@@ -67,6 +68,7 @@ class ConnectionManager {
   struct LocalInterface {
     Rail* home;
     ConnectionEvents* events;
+    bool has_responder_thread;
     std::vector<std::unique_ptr<Queues>> queues = {};  // made at first need: most interfaces carry nothing
     std::size_t last_found = 0;                        // the candidate that won the last search
   };

@@ -203,8 +203,9 @@ std::array<std::byte, Handshake::kSize> Handshake::encode() const {
   writer.append(std::as_bytes(std::span(way_back.source)));
   writer.append(std::as_bytes(std::span(way_back.destination)));
   writer.put(way_back.lid, datagram_qp, params.qp, params.first_packet, params.mtu, params.read_depth,
-             params.credits, std::uint8_t{params.relaxed_ordering}, params.source.address, params.source.key,
-             params.sink.address, params.sink.key, static_cast<std::uint8_t>(rails.size()));
+             params.credits, static_cast<std::uint8_t>(params.relaxed_ordering | params.counts_puts << 1),
+             params.source.address, params.source.key, params.sink.address, params.sink.key,
+             static_cast<std::uint8_t>(rails.size()));
   for (const RailAddress& rail : rails) {
     writer.append(rail.port.encode());
     writer.put(rail.datagram_qp);
@@ -232,7 +233,9 @@ Result<Handshake> Handshake::decode(std::span<const std::byte> bytes) {
   ConnectionParams& params = handshake.params;
   reader->get(handshake.way_back.lid, handshake.datagram_qp, params.qp, params.first_packet, params.mtu,
               params.read_depth, params.credits);
-  params.relaxed_ordering = byte() != 0;
+  const unsigned wishes = byte();
+  params.relaxed_ordering = (wishes & 1) != 0;
+  params.counts_puts = (wishes & 2) != 0;
   reader->get(params.source.address, params.source.key, params.sink.address, params.sink.key);
   const std::size_t rails = byte();
   if (rails == 0 || rails > kMostRails) return damaged(kWhat);

@@ -75,6 +75,7 @@ struct ConnectionParams {
   std::uint8_t read_depth = 0;  // 0 where this side's NIC serves no reads
   std::uint16_t credits = 0;    // messages that may be sent to this side ahead of its grants
   bool relaxed_ordering = false;
+  bool counts_puts = false;  // each put to this side has immediate data, and takes a credit
 
   // Two strictly ordered bytes that hold nothing. Writing and reading them pushes earlier writes through
   // PCIe.
@@ -130,6 +131,7 @@ struct Label {
     read_done,
     read_refused,
     close,
+    put,  // the immediate data of a write, for a side that counts them
     // These belong to one queue pair.
     grant = 0xc0,  // of half the credits
     abort,         // of a channel that was closed with work under way

@@ -90,6 +90,8 @@ Result<std::shared_ptr<QueuePair>> ConnectionManager::make_queue_pair(const Sess
     queues = interface.queues.insert(queues, std::move(made));
   }
   auto pair = std::make_shared<QueuePair>(**queues, way, session.connection, attempt);
+  // Somebody has to grant credits for them while the application computes.
+  pair->counts_puts = !way.rail->device().reports_packets() && interface.has_responder_thread;
   SKUA_TRY(pair->open());
   return pair;
 }

@@ -67,7 +67,8 @@ Result<> Interface::start() {
   SKUA_TRY(events().watch(connection_events_.fd(), this));
   const auto manager = ConnectionManager::of(worker, port_.options());
   SKUA_TRY(manager);
-  const auto address = (*manager)->add_interface(device_, port_, connection_events_);
+  const auto address =
+      (*manager)->add_interface(device_, port_, connection_events_, shared().has_responder());
   SKUA_TRY(address);
   manager_ = *manager;
   address_ = *address;

@@ -48,6 +48,7 @@ struct Operation {
     kBorrowed = 8,    // the memory is not the connection's own
     kPastReads = 32,  // has waited for the reads that went as requests
     kCancelled = 16,  // is not to be posted again
+    kCounted = 64,    // a put that the peer counts like a message
   };
 
   struct Head {
@@ -64,7 +65,7 @@ struct Operation {
   ~Operation() = default;
 
   bool has(Flag flag) const { return (head.flags & flag) != 0; }
-  bool takes_credit() const { return head.kind == Kind::send && !has(kControl); }
+  bool takes_credit() const { return head.kind == Kind::send ? !has(kControl) : has(kCounted); }
   bool is_put() const { return head.kind == Kind::write && head.remote == Remote::address; }
   std::size_t length() const;
 

@@ -140,7 +140,11 @@ void Interface::handle(Queues& queues, const ibv_wc& completion) {
   if (!succeeded) {
     connection.complete_with_error(*pair, completion);
   } else if (completion.opcode != IBV_WC_RECV) {
-    connection.fail(fail(UCS_ERR_INVALID_PARAM, "the peer sent a write with immediate data"));
+    if (!pair->counts_puts || Label::of(what).kind != Label::Kind::put) {
+      connection.fail(fail(UCS_ERR_INVALID_PARAM, "the peer sent a write with immediate data"));
+    } else if (pair->count_message()) {
+      connection.grant(*pair);
+    }
   } else if (what >= UCT_AM_ID_MAX) {
     connection.receive(*pair, Label::of(what), {buffer->data(), completion.byte_len});
   } else {

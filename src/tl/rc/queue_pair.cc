@@ -54,6 +54,7 @@ ConnectionParams QueuePair::params() const {
           .read_depth = own.read_depth,
           .credits = static_cast<std::uint16_t>(credits_),
           .relaxed_ordering = way.rail->device().relaxed_ordering(),
+          .counts_puts = counts_puts,
           .source = queues.source(),
           .sink = queues.sink()};
 }

@@ -93,7 +93,8 @@ class QueuePair final : EventListener {
   const RailPath way;
   ConnectionParams peer;
   std::uint64_t peer_worker = 0;
-  bool resumes = false;  // it follows another
+  bool resumes = false;      // it follows another
+  bool counts_puts = false;  // in place of packets, for the report
 
   int room = kSendDepth;
   int credits = 0;

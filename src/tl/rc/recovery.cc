@@ -33,6 +33,13 @@ ucs_status_t status_of(ibv_wc_status status) {
   }
 }
 
+// A put with a bad key fails the receive that would have counted it. That is the sender's fault, who has the
+// queue pair replaced.
+bool is_refused_put(const ibv_wc& completion) {
+  return (completion.wr_id & QueuePair::kSendBit) == 0 &&
+         (completion.status == IBV_WC_LOC_ACCESS_ERR || completion.status == IBV_WC_REM_ACCESS_ERR);
+}
+
 }  // namespace
 
 QueuePair* Connection::find(std::uint64_t queue_pair) const {
@@ -109,6 +116,7 @@ void Connection::complete_with_error(QueuePair& on, const ibv_wc& completion) {
   if (completion.wr_id == QueuePair::kStopMarker) on.awaits_marker = false;
   on.has_flushed = true;
   if (state_ == State::ended || completion.status == IBV_WC_WR_FLUSH_ERR) return;
+  if (on.counts_puts && is_refused_put(completion)) return;
 
   Operation* operation = sent_.first();
   while (operation != nullptr &&

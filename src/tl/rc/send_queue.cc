@@ -38,6 +38,15 @@ bool must_wait_for_reads(Operation& operation, const QueuePair& pair) {
   return false;
 }
 
+// A responder's write needs no count: nobody looks at its bytes before the reply behind it.
+void note_counting(Operation& operation, const QueuePair& pair) {
+  operation.head.flags &= ~Operation::kCounted;
+  if (!pair.peer.counts_puts || !operation.is_put()) return;
+  if (operation.owner != nullptr && operation.owner->is_responder()) return;
+  operation.head.flags |= Operation::kCounted;
+  operation.head.label = Label{Label::Kind::put}.bits();
+}
+
 }  // namespace
 
 bool Connection::has_operations_of(const Channel& channel) const {
@@ -130,6 +139,7 @@ bool Connection::prepare(Operation& operation, Request& made) {
     const Result<> requested = owner != nullptr ? owner->request_instead(operation) : stale_key();
     if (!requested) return refused(requested.error());
   }
+  note_counting(operation, pair);
   if (operation.takes_credit() && pair.credits <= 0) return false;
 
   ibv_send_wr& request = made.request = {};
@@ -144,7 +154,8 @@ bool Connection::prepare(Operation& operation, Request& made) {
   const bool is_inline =
       operation.head.local == Local::bytes && *pieces != 0 && made.pieces[0].addr == operation.own_piece.addr;
   request.wr_id = reinterpret_cast<std::uintptr_t>(&operation) | QueuePair::kSendBit;
-  request.opcode = kOpcodes[static_cast<int>(operation.head.kind)];
+  request.opcode = operation.has(Operation::kCounted) ? IBV_WR_RDMA_WRITE_WITH_IMM
+                                                      : kOpcodes[static_cast<int>(operation.head.kind)];
   request.imm_data = Label::to_wire(operation.head.label);
   request.sg_list = made.pieces.data();
   request.num_sge = *pieces;

@@ -85,12 +85,12 @@ TEST(Formats, RcAddressesAndHandshake) {
                               .serial = 0xb3,
                               .way_back = {{0xe1}, {0xe2}, 0xe3},
                               .datagram_qp = 9,
-                              .params = {0x10, 0x20, 5, 4, 128, true, {0xc3, 0xc4}, {0xd5, 0xd6}},
+                              .params = {0x10, 0x20, 5, 4, 128, true, true, {0xc3, 0xc4}, {0xd5, 0xd6}},
                               .rails = {{port, 8}}};
   EXPECT_EQ(hex(request.encode()),
             "48020300010102a1000000000001a2000000000002b100000000000000b200000000000000b300000000000000"
             "e1000000000000000000000000000000e2000000000000000000000000000000e30009000000"
-            "10000000200000000504800001c300000000000000c4000000d500000000000000d600000001" +
+            "10000000200000000504800003c300000000000000c4000000d500000000000000d600000001" +
                 port_hex + "08000000" + std::string(210, '0'));
   EXPECT_EQ(*rc::Handshake::decode(request.encode()), request);
   expect_only_whole(request.encode(), 1, rc::Handshake::decode);

@@ -13,6 +13,7 @@ for nic in "${nic_profiles[@]}"; do
     SKUA_SIM_NIC=$nic UCX_SKUA_RC_RELAXED_ORDERING=on check_gtest "on the profile $nic" \
         rc_tests 'Operations.ZeroCopy*:Operations.Direct*:Operations.AnEndpoint*:Faults.AccessBeyond*'
 done
+SKUA_SIM_NIC=irdma check_gtest "a lost rail, with no packet numbers" rc_tests 'Rails.AWriteThatHadLanded*'
 UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
     wire_tests 'Transport.*:FailedPut.*:FlushErrors.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "no stale key without hooks" reused_addresses

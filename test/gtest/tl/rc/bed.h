@@ -17,11 +17,6 @@ inline constexpr const char* kSecondCable =
 inline constexpr const char* kNoSecondCable =
     "rdma link delete rxe2; rdma link delete rxe3; ip link delete veth2";
 
-inline std::string nic_profile() {
-  const char* name = std::getenv("SKUA_SIM_NIC");
-  return name != nullptr ? name : "";
-}
-
 inline long packets_from(const std::string& device) {
   std::this_thread::sleep_for(30ms);  // the kernel caches counters for 10
   long count = -1;

@@ -93,6 +93,29 @@ TEST_F(Nics, AFlushOrAFencePushesRelaxedWritesThatAReadWouldPass) {
   EXPECT_TRUE(holds("fourth--"));
 }
 
+TEST_F(Nics, PutsThatAnE810CountsNeedNothingOfTheTargetsApplication) {
+  constexpr std::uint64_t kPuts = 200;  // many times its credits
+  set("SKUA_SIM_NIC", "irdma");
+  for (const char* has_thread : {"y", "n"}) {
+    set("UCX_SKUA_RESPONDER_THREAD", has_thread);
+    Ends ends;
+    ends.b_is_stalled = true;
+    Guarded& local = ends.buffer(Memory::host, kPuts * 8);
+    Guarded& remote = ends.buffer(Memory::host, local.size());
+    const uct_rkey_t key = ends.b->add(remote).key;
+    local.write(1);
+    for (std::size_t at = 0; at < local.size(); at += 8) {
+      ASSERT_EQ(ends.insist([&] {
+        return uct_ep_put_short(ends.endpoint, local.data() + at, 8, remote.address() + at, key);
+      }),
+                UCS_OK)
+          << has_thread;
+    }
+    EXPECT_EQ(ends.flush(), UCS_OK);
+    EXPECT_TRUE(remote.holds(1));
+  }
+}
+
 TEST_F(Nics, ClosingLosesNoReceiveBufferQueuePairOrDescriptor) {
   set("SKUA_SIM_NIC", "mlx5");
   Ends ends;

@@ -129,13 +129,11 @@ TEST_F(Rails, AWriteThatHadLandedIsNotRepeated) {
   lose("veth1", 100);
   ASSERT_EQ(put(0), UCS_OK);
   forth.send(1);
-  // With no message behind it, only the packet number tells. irdma does not report that.
-  if (nic_profile() != "irdma") {
-    ASSERT_EQ(put(8), UCS_OK);
-  }
+  // With no message behind it, only the packet number tells, or on irdma the peer's count of puts.
+  ASSERT_EQ(put(8), UCS_OK);
   ASSERT_TRUE(forth.arrives());
   ends.idle(100ms);
-  ASSERT_EQ(std::memcmp(remote.data(), "12345678", 8), 0);
+  ASSERT_EQ(std::memcmp(remote.data(), "1234567812345678", 16), 0);
   remote.clear();
   EXPECT_EQ(ends.flush(), UCS_OK);
   EXPECT_TRUE(remote.is_blank());
