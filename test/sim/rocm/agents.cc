@@ -11,7 +11,6 @@ constexpr unsigned kFirstPciBus = 0xc1;
 constexpr std::uint64_t kTicksPerSecond = 1'000'000'000;
 
 struct Runtime {
-  int references = 0;
   std::optional<int> started_at_depth;
   std::map<std::uint64_t, std::shared_ptr<hsa_signal_value_t>> signals;
   std::uint64_t last_signal = 0;
@@ -45,7 +44,7 @@ hsa_status_t enter(const char* function) {
 
 }  // namespace
 
-bool is_started() { return runtime().references > 0 && runtime().started_at_depth == fork_depth(); }
+bool is_started() { return runtime().started_at_depth == fork_depth(); }
 
 bool is_agent(hsa_agent_t agent) {
   return agent.handle >= kFirstAgent && agent.handle < agent_of(settings().rocm_gpus).handle &&
@@ -94,39 +93,18 @@ hsa_status_t hsa_init() {
   REQUIRE(runtime().started_at_depth.value_or(fork_depth()) == fork_depth(), OUT_OF_RESOURCES);
   REQUIRE(open_device_memory(), OUT_OF_RESOURCES);
   runtime().started_at_depth = fork_depth();
-  ++runtime().references;
   return HSA_STATUS_SUCCESS;
-}
-
-hsa_status_t hsa_shut_down() {
-  ENTER_RELEASE();
-  --runtime().references;
-  return call.injected;
 }
 
 hsa_status_t hsa_system_get_info(hsa_system_info_t attribute, void* value) {
   ENTER();
   switch (attribute) {
     case HSA_SYSTEM_INFO_VERSION_MAJOR:
-    case HSA_AMD_SYSTEM_INFO_EXT_VERSION_MAJOR:
       return store<std::uint16_t>(value, 1);
-    case HSA_SYSTEM_INFO_VERSION_MINOR:
-      return store<std::uint16_t>(value, 14);
-    case HSA_AMD_SYSTEM_INFO_EXT_VERSION_MINOR:
-      return store<std::uint16_t>(value, HSA_AMD_INTERFACE_VERSION_MINOR);
-    case HSA_SYSTEM_INFO_TIMESTAMP:
-      return store<std::uint64_t>(value, Clock::now().time_since_epoch().count());
-    case HSA_SYSTEM_INFO_TIMESTAMP_FREQUENCY:
-      return store(value, kTicksPerSecond);
     case HSA_AMD_SYSTEM_INFO_BUILD_VERSION:
       return store<const char*>(value, "simulated");
     case HSA_AMD_SYSTEM_INFO_DMABUF_SUPPORTED:  // says nothing of any one GPU
       return store(value, (settings().no_dmabuf | settings().no_gdr) != ~0U);
-    case HSA_AMD_SYSTEM_INFO_SVM_SUPPORTED:
-    case HSA_AMD_SYSTEM_INFO_SVM_ACCESSIBLE_BY_DEFAULT:
-    case HSA_AMD_SYSTEM_INFO_VIRTUAL_MEM_API_SUPPORTED:
-    case HSA_AMD_SYSTEM_INFO_XNACK_ENABLED:
-      return store(value, false);
     default:
       return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   }
@@ -151,17 +129,12 @@ hsa_status_t hsa_agent_get_info(hsa_agent_t agent, hsa_agent_info_t attribute, v
       return store_name(value, gpu == kCpu ? "cpu" : "gfx90a");
     case HSA_AMD_AGENT_INFO_PRODUCT_NAME:
       return store_name(value, gpu == kCpu ? "cpu" : "Simulated AMD GPU");
-    case HSA_AGENT_INFO_NODE:
-    case HSA_AMD_AGENT_INFO_DRIVER_NODE_ID:
-      return store<std::uint32_t>(value, gpu + 1);
     case HSA_AMD_AGENT_INFO_BDFID:
       return store<std::uint32_t>(value, gpu == kCpu ? 0 : (kFirstPciBus + gpu) << 8);
+    case HSA_AMD_AGENT_INFO_DRIVER_UID:
+      return store<std::uint32_t>(value, gpu + 1);
     case HSA_AMD_AGENT_INFO_DOMAIN:
       return store<std::uint32_t>(value, 0);
-    case HSA_AMD_AGENT_INFO_NEAREST_CPU:
-      return store(value, agent_of(kCpu));
-    case HSA_AMD_AGENT_INFO_MEMORY_AVAIL:
-      return store<std::uint64_t>(value, free_device_memory());
     default:
       return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   }
@@ -182,26 +155,12 @@ hsa_status_t hsa_amd_memory_pool_get_info(hsa_amd_memory_pool_t memory_pool,
                                           hsa_amd_memory_pool_info_t attribute, void* value) {
   ENTER();
   REQUIRE(is_pool(memory_pool), INVALID_REGION);
-  const bool on_host = gpu_of(memory_pool.handle) == kCpu;
   switch (attribute) {
     case HSA_AMD_MEMORY_POOL_INFO_SEGMENT:
       return store(value, HSA_AMD_SEGMENT_GLOBAL);
     case HSA_AMD_MEMORY_POOL_INFO_GLOBAL_FLAGS:
       return store(value, is_coarse(memory_pool) ? HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_COARSE_GRAINED
                                                  : HSA_AMD_MEMORY_POOL_GLOBAL_FLAG_FINE_GRAINED);
-    case HSA_AMD_MEMORY_POOL_INFO_SIZE:
-    case HSA_AMD_MEMORY_POOL_INFO_ALLOC_MAX_SIZE:
-      return store(value, kMemorySize);
-    case HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALLOWED:
-      return store(value, true);
-    case HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_GRANULE:
-    case HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_REC_GRANULE:
-    case HSA_AMD_MEMORY_POOL_INFO_RUNTIME_ALLOC_ALIGNMENT:
-      return store(value, page_size());
-    case HSA_AMD_MEMORY_POOL_INFO_ACCESSIBLE_BY_ALL:
-      return store(value, on_host);
-    case HSA_AMD_MEMORY_POOL_INFO_LOCATION:
-      return store(value, on_host ? HSA_AMD_MEMORY_POOL_LOCATION_CPU : HSA_AMD_MEMORY_POOL_LOCATION_GPU);
     default:
       return HSA_STATUS_ERROR_INVALID_ARGUMENT;
   }
@@ -228,11 +187,6 @@ hsa_status_t hsa_signal_create(hsa_signal_value_t initial_value, uint32_t num_co
   return HSA_STATUS_SUCCESS;
 }
 
-hsa_status_t hsa_amd_signal_create(hsa_signal_value_t initial_value, uint32_t num_consumers,
-                                   const hsa_agent_t* consumers, uint64_t, hsa_signal_t* signal) {
-  return hsa_signal_create(initial_value, num_consumers, consumers, signal);
-}
-
 hsa_status_t hsa_signal_destroy(hsa_signal_t signal) {
   ENTER_RELEASE();
   REQUIRE(runtime().signals.erase(signal.handle), INVALID_SIGNAL);
@@ -246,16 +200,10 @@ hsa_signal_value_t hsa_signal_load_scacquire(hsa_signal_t signal) {
   return *value_of(signal);
 }
 
-hsa_signal_value_t hsa_signal_load_relaxed(hsa_signal_t signal) { return hsa_signal_load_scacquire(signal); }
-
 void hsa_signal_store_screlease(hsa_signal_t signal, hsa_signal_value_t value) {
   const Lock lock;
   *value_of(signal) = value;
   wake_waiters();
-}
-
-void hsa_signal_store_relaxed(hsa_signal_t signal, hsa_signal_value_t value) {
-  hsa_signal_store_screlease(signal, value);
 }
 
 hsa_signal_value_t hsa_signal_wait_scacquire(hsa_signal_t signal, hsa_signal_condition_t condition,

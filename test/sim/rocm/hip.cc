@@ -39,15 +39,8 @@ hipError_t allocate(void** ptr, std::size_t size, int gpu, bool coarse) {
   if (ptr == nullptr) return note(hipErrorInvalidValue);
   *ptr = nullptr;
   if (size == 0) return hipSuccess;
-  if (hsa_amd_memory_pool_allocate(pool_of(gpu, coarse), size, 0, ptr) != HSA_STATUS_SUCCESS) {
-    return note(hipErrorOutOfMemory);
-  }
-  std::vector<hsa_agent_t> gpus;
-  for (int i = 0; i < settings().rocm_gpus && gpu == kCpu; ++i) gpus.push_back(agent_of(i));
-  if (gpus.empty()) return hipSuccess;
-  const hsa_status_t status = hsa_amd_agents_allow_access(gpus.size(), gpus.data(), nullptr, *ptr);
-  if (status != HSA_STATUS_SUCCESS) hsa_amd_memory_pool_free(std::exchange(*ptr, nullptr));
-  return from_hsa(status);
+  const hsa_status_t status = hsa_amd_memory_pool_allocate(pool_of(gpu, coarse), size, 0, ptr);
+  return status == HSA_STATUS_SUCCESS ? hipSuccess : note(hipErrorOutOfMemory);
 }
 
 hipError_t release(const char* function, void* ptr) {

@@ -17,7 +17,7 @@ constexpr std::size_t kPagesBeforeAllocation = 3;
 
 struct Allocation : Region {
   Allocation(Kind kind, int gpu)
-      : Region(Vendor::rocm, kind, gpu), reachable_from(gpu == kCpu ? 0 : 1U << gpu) {}
+      : Region(Vendor::rocm, kind, gpu), reachable_from(gpu == kCpu ? ~0U : 1U << gpu) {}
 
   struct Callback {
     void* address;
@@ -26,6 +26,7 @@ struct Allocation : Region {
   };
   std::vector<Callback> callbacks;
   std::uint32_t reachable_from;  // a set of GPUs
+  int locks = 1;
   bool coarse = true;
   bool being_freed = false;
 };
@@ -49,16 +50,6 @@ std::shared_ptr<Allocation> find_lock(const void* host) {
     if (address_of(host) - address_of(lock->pages->bytes) < lock->length) return lock;
   }
   return nullptr;
-}
-
-hsa_status_t grant(Allocation& region, const hsa_agent_t* agents, std::size_t count) {
-  for (std::size_t i = 0; i < count; ++i) {
-    REQUIRE(is_agent(agents[i]), INVALID_AGENT);
-    const int gpu = gpu_of(agents[i].handle);
-    REQUIRE(gpu != kCpu || region.on_host(), OUT_OF_RESOURCES);  // no large BAR
-    if (gpu != kCpu) region.reachable_from |= 1U << gpu;
-  }
-  return HSA_STATUS_SUCCESS;
 }
 
 Extents reach(int gpu, const void* pointer, std::size_t length) {
@@ -87,10 +78,10 @@ hsa_status_t hsa_amd_memory_pool_allocate(hsa_amd_memory_pool_t memory_pool, siz
   REQUIRE(size <= kMemorySize, INVALID_ALLOCATION);
   const int gpu = gpu_of(memory_pool.handle);
   auto region = std::make_shared<Allocation>(gpu == kCpu ? Kind::host : Kind::device, gpu);
-  region->length = round_up(size, page_size());
+  region->length = size;
   region->offset = gpu == kCpu ? 0 : kPagesBeforeAllocation * page_size();
-  region->pages =
-      (gpu == kCpu ? allocate_host_pages : allocate_device_pages)(region->offset + region->length);
+  region->pages = (gpu == kCpu ? allocate_host_pages
+                               : allocate_device_pages)(region->offset + round_up(size, page_size()));
   REQUIRE(region->pages, OUT_OF_RESOURCES);
   region->base = gpu == kCpu ? address_of(region->pages->bytes)
                              : reserve_addresses(size, size < kLargePage ? page_size() : kLargePage);
@@ -133,34 +124,19 @@ hsa_status_t hsa_amd_register_deallocation_callback(void* ptr, hsa_amd_deallocat
   return HSA_STATUS_SUCCESS;
 }
 
-hsa_status_t hsa_amd_deregister_deallocation_callback(void* ptr, hsa_amd_deallocation_callback_t callback) {
-  ENTER_RELEASE();
-  const auto region = find_pool_allocation(ptr);
-  REQUIRE(region, INVALID_ARGUMENT);
-  const auto is_it = [&](const auto& entry) { return entry.address == ptr && entry.function == callback; };
-  const long removed = std::erase_if(region->callbacks, is_it);
-  REQUIRE(removed > 0, INVALID_ARGUMENT);
-  count_live("callback", -removed);
-  return call.injected;
-}
-
-hsa_status_t hsa_amd_agents_allow_access(uint32_t num_agents, const hsa_agent_t* agents,
-                                         const uint32_t* flags, const void* ptr) {
-  ENTER();
-  const auto region = find_pool_allocation(ptr);
-  REQUIRE(num_agents > 0 && agents != nullptr && flags == nullptr && region, INVALID_ARGUMENT);
-  return grant(*region, agents, num_agents);
-}
-
 hsa_status_t hsa_amd_memory_lock(void* host_ptr, size_t size, hsa_agent_t* agents, int num_agent,
                                  void** agent_ptr) {
   ENTER();
   REQUIRE(host_ptr != nullptr && size > 0 && agent_ptr != nullptr, INVALID_ARGUMENT);
-  REQUIRE((agents == nullptr) == (num_agent == 0), INVALID_ARGUMENT);
-  if (is_device_address(address_of(host_ptr))) return HSA_STATUS_ERROR;
+  if (agents != nullptr || num_agent != 0) crash("the imitation of HSA locks memory for all GPUs only");
+  if (is_device_address(address_of(host_ptr)) || find_allocation(host_ptr)) return HSA_STATUS_ERROR;
+  for (const auto& lock : locks()) {
+    if (lock->pages->bytes != host_ptr || lock->length != size) continue;
+    ++lock->locks;
+    return store(agent_ptr, reinterpret_cast<void*>(lock->base));
+  }
   auto region = std::make_shared<Allocation>(Kind::registered, kCpu);
-  if (agents == nullptr) region->reachable_from = ~0U;
-  if (const hsa_status_t status = grant(*region, agents, num_agent)) return status;
+  region->coarse = false;
   const std::size_t skew = address_of(host_ptr) % page_size();
   const std::uintptr_t start = reserve_addresses(skew + size, page_size());
   REQUIRE(start != 0, OUT_OF_RESOURCES);
@@ -176,7 +152,8 @@ hsa_status_t hsa_amd_memory_unlock(void* host_ptr) {
   ENTER_RELEASE();
   const auto lock = std::find_if(locks().begin(), locks().end(),
                                  [&](const auto& region) { return region->pages->bytes == host_ptr; });
-  REQUIRE(lock != locks().end(), INVALID_ARGUMENT);
+  if (lock == locks().end()) crash("memory that is not locked was unlocked");  // as in ROCm 7.2
+  if (--(*lock)->locks != 0) return call.injected;
   release_addresses((*lock)->base / page_size() * page_size());
   remove_region(**lock);
   locks().erase(lock);
@@ -192,7 +169,7 @@ hsa_status_t hsa_amd_pointer_info(const void* ptr, hsa_amd_pointer_info_t* info,
   hsa_amd_pointer_info_t full{};
   full.size = std::min<std::uint32_t>(info->size, sizeof full);
   std::memcpy(info, &full, full.size);
-  if (!region) return HSA_STATUS_SUCCESS;
+  if (!region || region->being_freed) return HSA_STATUS_SUCCESS;
 
   full.type = region->kind == Kind::registered ? HSA_EXT_POINTER_TYPE_LOCKED : HSA_EXT_POINTER_TYPE_HSA;
   full.agentBaseAddress = reinterpret_cast<void*>(region->base);
@@ -215,23 +192,17 @@ hsa_status_t hsa_amd_pointer_info(const void* ptr, hsa_amd_pointer_info_t* info,
 
 hsa_status_t hsa_amd_memory_async_copy(void* dst, hsa_agent_t dst_agent, const void* src,
                                        hsa_agent_t src_agent, size_t size, uint32_t num_dep_signals,
-                                       const hsa_signal_t* dep_signals, hsa_signal_t completion_signal) {
+                                       const hsa_signal_t*, hsa_signal_t completion_signal) {
   ENTER();
   REQUIRE(dst != nullptr && src != nullptr && completion_signal.handle != 0, INVALID_ARGUMENT);
   REQUIRE(is_agent(dst_agent) && is_agent(src_agent), INVALID_AGENT);
   REQUIRE(find_signal(completion_signal), INVALID_SIGNAL);
-  std::vector<std::shared_ptr<hsa_signal_value_t>> awaited;
-  for (std::uint32_t i = 0; i < num_dep_signals; ++i) {
-    REQUIRE(awaited.emplace_back(find_signal(dep_signals[i])), INVALID_SIGNAL);
-  }
+  if (num_dep_signals != 0) crash("in the imitation of HSA no copy waits for a signal");
   if (size == 0) return HSA_STATUS_SUCCESS;  // and the signal stays as it is
 
   const int gpu = gpu_of(gpu_of(src_agent.handle) != kCpu ? src_agent.handle : dst_agent.handle);
   auto work = std::make_shared<Work>();
   work->add_copy(reach(gpu, dst, size), reach(gpu, src, size));
-  work->may_start = [awaited] {
-    return std::all_of(awaited.begin(), awaited.end(), [](const auto& value) { return *value == 0; });
-  };
   work->then = [completion_signal](bool succeeded) {
     const auto value = find_signal(completion_signal);
     if (!value) crash("a signal was destroyed under a copy in flight");
@@ -252,7 +223,7 @@ hsa_status_t hsa_amd_portable_export_dmabuf(const void* ptr, size_t size, int* d
   ENTER();
   REQUIRE(ptr != nullptr && size > 0 && dmabuf != nullptr && offset != nullptr, INVALID_ARGUMENT);
   const auto region = find_pool_allocation(ptr);
-  REQUIRE(region && size <= region->end() - address_of(ptr), INVALID_ALLOCATION);
+  REQUIRE(region && size <= round_up(region->end(), page_size()) - address_of(ptr), INVALID_ALLOCATION);
   REQUIRE(region->kind == Kind::device && has_dmabuf(region->gpu), INVALID_AGENT);
   const int fd = export_dmabuf({{region, 0, region->pages->length}});
   REQUIRE(fd >= 0, OUT_OF_RESOURCES);
