@@ -77,6 +77,9 @@ class DeviceBlock : public Block {
     CALL(hipMemcpy, to.data(), data + offset, to.size(), hipMemcpyDeviceToHost);
   }
 
+ protected:
+  int device() const { return device_; }
+
  private:
   int device_;
 };
@@ -199,7 +202,17 @@ class VmmBlock : public DeviceBlock {
     CALL(hipMemSetAccess, start, chunk_, &access, 1);
   }
 
+  // HIP 6.3 lets go of a copy's buffers on ROCr's signal thread, and the end of a VMM buffer's object erases
+  // whatever has its address by then. A callback runs on that thread, behind the copies.
+  void await_signal_thread() const {
+    static_cast<void>(select_(device()));
+    static_cast<void>(add_callback_(
+        nullptr, [](hipStream_t, hipError_t, void*) {}, nullptr, 0));
+    static_cast<void>(synchronize_(nullptr));
+  }
+
   void release() {
+    await_signal_thread();
     for (; !chunks_.empty(); chunks_.pop_back()) {
       static_cast<void>(unmap_(data + (chunks_.size() - 1) * chunk_, chunk_));
       static_cast<void>(release_(chunks_.back()));
@@ -210,6 +223,9 @@ class VmmBlock : public DeviceBlock {
   std::size_t chunk_;
   std::size_t reserved_;
   std::vector<hipMemGenericAllocationHandle_t> chunks_;
+  decltype(&hipSetDevice) select_ = RUNTIME(hipSetDevice);
+  decltype(&hipStreamAddCallback) add_callback_ = RUNTIME(hipStreamAddCallback);
+  decltype(&hipStreamSynchronize) synchronize_ = RUNTIME(hipStreamSynchronize);
   decltype(&hipMemUnmap) unmap_ = RUNTIME(hipMemUnmap);
   decltype(&hipMemRelease) release_ = RUNTIME(hipMemRelease);
   decltype(&hipMemAddressFree) free_ = RUNTIME(hipMemAddressFree);

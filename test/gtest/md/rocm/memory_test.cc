@@ -125,6 +125,15 @@ TEST_F(Rocm, NewMemoryAtAnOldAddressHasANewId) {
   }
 }
 
+// Without the care that bench/memory takes, HIP 6.3 crashes here on a busy machine.
+TEST_F(Rocm, VmmBuffersComeAndGoRightAfterTheirCopies) {
+  for (std::uint64_t round = 0; round < 400; ++round) {
+    Buffer buffer(Memory::rocm_vmm, 4097);
+    buffer.write_pattern(round);
+    ASSERT_FALSE(buffer.check_pattern(round));
+  }
+}
+
 TEST_F(Rocm, AHostPageMayComeBackAsGpuMemory) {
   for (const Memory memory : {Memory::rocm, Memory::rocm_vmm}) {
     const void* address = Buffer(memory, 4 * kMiB).data();
