@@ -10,7 +10,7 @@ void join_chunks_in_cache(Range buffer, Range limits) {
   const auto first = classify(reinterpret_cast<const void*>(buffer.begin));
   if (!first) return;
   Range run{first->base, first->base + first->length};
-  bool registrable = first->rdma_capable;
+  bool registrable = first->rdma_capable && first->runtime->exports_across_chunks();
   const auto take_in = [&](std::uintptr_t address) {
     const auto chunk = first->runtime->classify(reinterpret_cast<const void*>(address));
     if (!chunk || chunk->kind != MemoryKind::vmm || chunk->device != first->device) return false;

@@ -4,7 +4,9 @@
 
 #include <filesystem>
 
+#include "base/ucx/memory_events.h"
 #include "gtest/md/rocm/application.h"
+#include "md/registry/chunk_runs.h"
 
 namespace skua::test {
 namespace {
@@ -124,6 +126,21 @@ TEST(Hooks, TheCacheStaysOnAndFollowsVmmMemory) {
   EXPECT_EQ(cached_type(second_chunk), UCS_MEMORY_TYPE_ROCM);
   buffer.reset();
   EXPECT_EQ(cached_type(second_chunk), UCS_MEMORY_TYPE_HOST);
+}
+
+TEST(Hooks, JoinedChunksStayClosedToUcxsVerbs) {
+  Application application;
+  const Buffer buffer(Memory::rocm_vmm, 100);
+  const auto start = reinterpret_cast<std::uintptr_t>(buffer.data());
+  const md::Range both{start, start + (4 << 20)};
+  ASSERT_TRUE(ucx::is_split_in_cache(both.begin, both.length()));
+  md::join_chunks_in_cache(both, both);
+  ucs_memory_info_t info{};
+  ASSERT_EQ(ucs_memtype_cache_lookup(buffer.data(), both.length(), &info), UCS_OK);
+  EXPECT_EQ(info.type, UCS_MEMORY_TYPE_ROCM);
+#if UCP_API_MINOR >= 22
+  EXPECT_EQ(info.mem_flags & UCS_MEM_FLAG_REGISTRABLE, 0);
+#endif
 }
 
 }  // namespace
