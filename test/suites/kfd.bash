@@ -33,6 +33,11 @@ by_route() { # ROUTE WIRE MEMORY PEER_MEMORY [SIZES]
     jq -se --arg route "$1" 'all(.bytes[$route] >= .size)' "$scratch/rows"
 }
 
+zero_copy() { # MEMORY PEER_MEMORY SIZES
+    UCX_SKUA_ROUTES=dmabuf by_route dmabuf skua_rc "$@"
+    jq -se 'all(.bytes.staged == 0)' "$scratch/rows"
+}
+
 every_kind() { # WIRE
     local index peer
     for index in "${!kinds[@]}"; do

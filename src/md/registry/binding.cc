@@ -70,6 +70,27 @@ Range Binding::piece_at(std::uintptr_t address) const {
   return piece == pieces_.end() ? range : Range{std::max(range.begin, piece->range.begin), piece->range.end};
 }
 
+std::span<const Binding::Chunk> Binding::chunks_from(std::uintptr_t address) const {
+  return {std::ranges::partition_point(chunks, [&](const Chunk& c) { return c.range.end <= address; }),
+          chunks.end()};
+}
+
+Access Binding::access_to(Range part) const {
+  Access found = access;
+  found.checked = piece_at(part.begin);
+  if (!access.by_chunk) return found;
+  const auto rest = chunks_from(part.begin);
+  if (rest.empty() || !rest.front().range.holds(part)) {
+    found.route = Route::staged;
+    return found;
+  }
+  found.direct = true;
+  found.by_chunk = false;
+  found.local_key = rest.front().memory->local_key;
+  found.remote_key = rest.front().memory->remote_key;
+  return found;
+}
+
 bool Binding::is_dead() const {
   return is_gpu() && std::ranges::none_of(pieces_, [&](const Piece& piece) { return is_current(piece); });
 }

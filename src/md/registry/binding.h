@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "base/ucx/unmap_events.h"
@@ -32,7 +33,8 @@ Error no_such_key();
 // How this side reaches a buffer.
 struct Access {
   Route route = Route::host;
-  bool direct = false;  // the NIC reaches it with the two keys; otherwise it is copied through the pool
+  bool direct = false;    // the NIC reaches it with the two keys; otherwise it is copied through the pool
+  bool by_chunk = false;  // not direct, but each part that lies in one VMM chunk is
   bool needs_flush = false;
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
@@ -44,6 +46,11 @@ struct Access {
 // A range, tied to the very allocations that lay behind it and to the route that was found for them.
 class Binding {
  public:
+  struct Chunk {
+    Range range;
+    std::unique_ptr<NicMemory> memory;
+  };
+
   // Takes in the memory at `wanted`, as far as it is of one kind, and more of it up to `limits`.
   Binding(Range wanted, Range limits, std::uint64_t rights);
 
@@ -54,6 +61,13 @@ class Binding {
   // The part of the range that lies in one allocation with `address`.
   Range piece_at(std::uintptr_t address) const;
   bool is_gpu() const { return access.allocation.runtime != nullptr; }
+  bool pins_gpu_memory() const { return is_gpu() && (access.direct || access.by_chunk); }
+
+  // The registered chunks that end after `address`.
+  std::span<const Chunk> chunks_from(std::uintptr_t address) const;
+
+  // For a `part` of the range.
+  Access access_to(Range part) const;
 
   // Whether host memory is still the mapping that was registered. UCP deregisters only some time after
   // the application has unmapped it.
@@ -66,7 +80,7 @@ class Binding {
 
   Range range;
   Access access;
-  std::unique_ptr<NicMemory> nic_memory;
+  std::vector<Chunk> chunks;     // what the NIC has registered: the whole range, unless access.by_chunk
   std::uint64_t token = 0;       // names it in peers' requests
   std::vector<Reason> reasons;   // why it is not direct; emptied once they are logged
   std::optional<Error> refusal;  // no allowed route works

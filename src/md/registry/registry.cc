@@ -105,8 +105,7 @@ void Registry::remove(Registration* registration, bool invalidate) {
   Lock lock(*this);
   for (auto& binding : registration->bindings_) {
     unpublish(binding);
-    if (!invalidate && binding->is_gpu() && binding->access.direct &&
-        binding->range == registration->range_) {
+    if (!invalidate && binding->pins_gpu_memory() && binding->range == registration->range_) {
       cache_.put(std::move(binding), lock.dropped);
     } else {
       lock.dropped.push_back(std::move(binding));
@@ -129,8 +128,7 @@ Result<Access> Registry::access(Registration& registration, std::uintptr_t addre
   if (!binding.range.holds(wanted)) return outside(wanted, "their GPU allocation");
   if (binding.refusal) return *binding.refusal;
   announce_downgrade(binding);
-  Access access = binding.access;
-  access.checked = binding.piece_at(address);
+  const Access access = binding.access_to(wanted);
   if (!access.checked.holds(wanted)) join_chunks_in_cache(wanted, registration.range_);
   return access;
 }
@@ -150,6 +148,7 @@ Result<RemoteKey> Registry::key(Registration& registration, void* address, std::
     join_chunks_in_cache(wanted, registration.range_);
   }
   const Access& access = binding.access;
+  if (access.by_chunk) return RemoteKey(Route::staged, false, false, binding.token);
   return RemoteKey(access.route, access.direct, access.needs_flush,
                    access.direct ? access.remote_key : binding.token);
 }
@@ -294,7 +293,7 @@ Binding& Registry::current_binding(Lock& lock, Registration& registration, Range
   }
   // UCP registers whole allocations, and a small BAR may still hold the part that is used.
   Binding& binding = **found;
-  if (!binding.access.direct && binding.lacked_room && wanted.length() <= binding.range.length() / 2 &&
+  if (binding.chunks.empty() && binding.lacked_room && wanted.length() <= binding.range.length() / 2 &&
       registration.narrow_tries_ < kMaxNarrowTries) {
     ++registration.narrow_tries_;
     return bind(lock, registration, wanted, wanted);
@@ -314,7 +313,7 @@ Binding& Registry::bind(Lock& lock, Registration& registration, Range wanted, Ra
   lock.lock();
   registration.bindings_.push_back(binding);
   publish(binding);
-  if (binding->access.direct && binding->is_gpu()) start_sweeping();
+  if (binding->pins_gpu_memory()) start_sweeping();
   counters_.add(Counter::registrations);
   return *binding;
 }
@@ -325,7 +324,8 @@ void Registry::publish(const std::shared_ptr<Binding>& binding) {
     binding->token = RemoteKey(access.route, true, false, access.remote_key).name();
   } else {
     const bool is_shared = nic_ == nullptr && !process_.inherited() && open_exports();
-    binding->token = is_shared ? exports_->add_key(*binding) : Directory::make_token(0);
+    binding->token =
+        is_shared ? exports_->add_key(*binding) : Directory::make_token(access.by_chunk ? kSlotOfChunks : 0);
   }
   by_token_[binding->token] = binding;
 }

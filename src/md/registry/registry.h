@@ -20,6 +20,13 @@
 
 namespace skua::md {
 
+// A NIC's tokens have no slot in a directory. This one tells a peer that it may ask for each chunk's key.
+inline constexpr std::size_t kSlotOfChunks = 1;
+
+inline bool has_chunk_keys(RemoteKey key) {
+  return !key.direct() && Directory::slot_of(key.token()) == kSlotOfChunks;
+}
+
 // A memory handle. UCP caches these and may miss a free, so the GPU memory behind one is checked on
 // each use, and bound again if it has changed.
 class Registration {

@@ -13,11 +13,9 @@ namespace {
 
 using Registered = Result<std::unique_ptr<NicMemory>>;
 
-Registered register_by(Route route, const Binding& binding, Nic& nic) {
-  const Allocation& allocation = binding.access.allocation;
-  const Range range = binding.range;
+Registered register_by(Route route, const Allocation& allocation, Range range, std::uint64_t rights,
+                       Nic& nic) {
   if (route != Route::host) SKUA_TRY(allocation.runtime->prepare_for_rdma(allocation));
-  std::uint64_t rights = binding.access.rights;
   // A writer may have to read behind its bytes, and UCP registers a rendezvous buffer for writes only.
   if (route != Route::host && (rights & UCT_MD_MEM_ACCESS_REMOTE_PUT) != 0)
     rights |= UCT_MD_MEM_ACCESS_REMOTE_GET;
@@ -30,6 +28,22 @@ Registered register_by(Route route, const Binding& binding, Nic& nic) {
   return nic.register_dmabuf(**dmabuf, range.begin, range.length(), rights);
 }
 
+// The whole range, or each VMM chunk of it where a dma-buf holds only one.
+Result<std::vector<Binding::Chunk>> register_all(Route route, const Binding& binding, Nic& nic) {
+  std::optional allocation = binding.access.allocation;
+  const bool by_chunk = route == Route::dmabuf && !allocation->runtime->exports_across_chunks();
+  std::vector<Binding::Chunk> chunks;
+  for (Range range = by_chunk ? binding.piece_at(binding.range.begin) : binding.range; allocation;) {
+    Registered memory = register_by(route, *allocation, range, binding.access.rights, nic);
+    SKUA_TRY(memory);
+    chunks.push_back({range, std::move(*memory)});
+    if (range.end == binding.range.end) return chunks;
+    range = binding.piece_at(range.end);
+    allocation = allocation->runtime->classify(reinterpret_cast<const void*>(range.begin));
+  }
+  return fail(UCS_ERR_INVALID_ADDR, "a VMM chunk is no longer mapped");
+}
+
 Reason explain_host_refusal(const Binding& binding, const Error& error) {
   if (error.system_error == ENOMEM || error.system_error == EPERM) {
     if (auto reason = explain_memlock(binding.range.length())) return *reason;
@@ -39,9 +53,9 @@ Reason explain_host_refusal(const Binding& binding, const Error& error) {
 }
 
 bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<bool()>& make_room) {
-  Registered memory = register_by(route, binding, nic);
+  auto memory = register_all(route, binding, nic);
   // Drivers report a full BAR under many names, so any failure earns a second try.
-  if (!memory && make_room()) memory = register_by(route, binding, nic);
+  if (!memory && make_room()) memory = register_all(route, binding, nic);
 
   Access& access = binding.access;
   if (!memory) {
@@ -52,11 +66,12 @@ bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<boo
                                   : explain_host_refusal(binding, error));
     return false;
   }
-  binding.nic_memory = std::move(*memory);
+  binding.chunks = std::move(*memory);
   access.route = route;
-  access.direct = true;
-  access.local_key = binding.nic_memory->local_key;
-  access.remote_key = binding.nic_memory->remote_key;
+  access.direct = binding.chunks.size() == 1;
+  access.by_chunk = !access.direct;
+  access.local_key = binding.chunks.front().memory->local_key;
+  access.remote_key = binding.chunks.front().memory->remote_key;
   access.needs_flush = binding.is_gpu() &&
                        access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush;
   return true;

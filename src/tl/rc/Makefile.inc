@@ -12,6 +12,7 @@ libuct_skuarc_la_SOURCES = \
 	src/tl/rc/async_handler.cc src/tl/rc/async_handler.h \
 	src/tl/rc/buffers.cc src/tl/rc/buffers.h \
 	src/tl/rc/channel.cc src/tl/rc/channel.h \
+	src/tl/rc/chunk_keys.cc src/tl/rc/chunk_keys.h \
 	src/tl/rc/connection.cc src/tl/rc/connection.h \
 	src/tl/rc/connection_events.cc src/tl/rc/connection_events.h \
 	src/tl/rc/connection_manager.cc src/tl/rc/connection_manager.h \

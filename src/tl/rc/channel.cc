@@ -276,6 +276,25 @@ void Channel::finish_requested_reads() {
   finish(then);
 }
 
+std::optional<ChunkKeys::Chunk> Channel::chunk_at(md::RemoteKey buffer, std::uint64_t address) {
+  const auto known = chunk_keys_.find(buffer, address);
+  if (known || chunk_keys_.is_asking() || !can_send()) return known;
+  Operation& request = start(Kind::send);
+  request.head.label = label(Label::Kind::chunk_request).bits();
+  chunk_keys_.ask(buffer, address, request);
+  request.signal();
+  has_partner_ = true;
+  connection_->post(request);
+  return std::nullopt;
+}
+
+void Channel::serve_chunks(std::span<const std::byte> request) {
+  Operation& reply = interface_.operations().take(this, {.label = label(Label::Kind::chunk_reply).bits()});
+  list_chunks(interface_.registry(), request, reply);
+  reply.signal();
+  connection_->post_reply(reply);
+}
+
 bool Channel::send(std::span<const std::byte> bytes) {
   if (!can_send()) return false;
   const std::uint32_t what = label(Label::Kind::engine).bits();

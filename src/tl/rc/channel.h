@@ -5,6 +5,7 @@
 #include <list>
 #include <span>
 
+#include "tl/rc/chunk_keys.h"
 #include "tl/rc/operation.h"
 
 namespace skua::wire {
@@ -73,8 +74,15 @@ class Channel final : public transfer::Link {
   void take_read_reply(bool refused);
   bool awaits_reads() const { return requested_reads_ != 0; }
 
+  // For a key that has_chunk_keys(). Empty until the peer has answered.
+  std::optional<ChunkKeys::Chunk> chunk_at(md::RemoteKey buffer, std::uint64_t address);
+  void serve_chunks(std::span<const std::byte> request);
+  void take_chunks(std::span<const std::byte> reply) { chunk_keys_.take(reply); }
+
   // The peer may still access our memory for it, or owes us a reply.
-  bool is_waiting() const { return has_partner_ && (has_fragments() || awaits_reads()); }
+  bool is_waiting() const {
+    return has_partner_ && (has_fragments() || awaits_reads() || chunk_keys_.is_asking());
+  }
 
   // The peer has a responder for it.
   bool has_partner() const { return has_partner_; }
@@ -113,6 +121,7 @@ class Channel final : public transfer::Link {
   int requested_reads_ = 0;  // that have not finished
   int early_replies_ = 0;    // to requests whose own completion has not come
   std::list<Continuation> awaiting_replies_;
+  ChunkKeys chunk_keys_;
   bool unordered_writes_ = false;  // to a peer with relaxed ordering, since they were last pushed
   bool fence_due_ = false;
   bool fence_next_ = false;

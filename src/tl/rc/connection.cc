@@ -145,7 +145,8 @@ void Connection::grant(QueuePair& to) {
 void Connection::receive(QueuePair& from, Label label, std::span<const std::byte> payload) {
   using enum Label::Kind;
   if (state_ == State::ended) return;
-  if (label.kind >= engine && label.kind <= close) {
+  if ((label.kind >= engine && label.kind <= close) || label.kind == chunk_request ||
+      label.kind == chunk_reply) {
     if (from.count_message()) this->grant(from);
     return receive_for_channel(label, payload);
   }
@@ -183,6 +184,8 @@ void Connection::receive_for_channel(Label label, std::span<const std::byte> pay
     }
     channel = responder.get();
   }
+  if (label.kind == chunk_request) return channel->serve_chunks(payload);
+  if (label.kind == chunk_reply) return channel->take_chunks(payload);
   if (label.kind == read_request) return channel->serve_read(payload);
   if (label.kind != engine) return channel->take_read_reply(label.kind == read_refused);
   if (const Result<> taken = interface_.engine().receive(*channel, payload); !taken) fail(taken.error());

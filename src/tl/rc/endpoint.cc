@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstring>
+#include <vector>
 
 #include "base/log.h"
 #include "base/ucx/endpoint_operations.h"
@@ -10,6 +11,8 @@
 
 namespace skua::rc {
 namespace {
+
+constexpr std::size_t kMostParts = 1024;  // of a transfer that is cut at the borders of chunks
 
 RemoteAddress address_of(std::uint64_t remote, md::RemoteKey key) {
   return {remote, static_cast<std::uint32_t>(key.token())};
@@ -207,10 +210,20 @@ ucs_status_t Endpoint::am_zcopy(std::uint8_t id, const void* header, unsigned he
   return UCS_INPROGRESS;
 }
 
+// Replaces `key` by that of the peer's chunk that holds the range, if one does. False until that is known.
+inline bool Endpoint::narrow(md::RemoteKey& key, std::uint64_t remote, std::size_t length) {
+  if (!md::has_chunk_keys(key)) [[likely]]
+    return true;
+  const auto chunk = channel_.chunk_at(key, remote);
+  if (chunk && length <= chunk->end - remote) key = chunk->key;
+  return chunk.has_value();
+}
+
 ucs_status_t Endpoint::put_short(const void* buffer, unsigned length, std::uint64_t remote, uct_rkey_t key) {
   if (length > kMaxShort) return refuse_length("short put", length, kMaxShort);
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
-  const md::RemoteKey target(key);
+  md::RemoteKey target(key);
+  if (!narrow(target, remote, length)) return UCS_ERR_NO_RESOURCE;
   if (!target.direct()) return stage_put_short(buffer, length, remote, key);
   if (!channel_.has_room()) return UCS_ERR_NO_RESOURCE;
   channel_.write_short({static_cast<const std::byte*>(buffer), length}, address_of(remote, target),
@@ -221,7 +234,8 @@ ucs_status_t Endpoint::put_short(const void* buffer, unsigned length, std::uint6
 
 ssize_t Endpoint::put_bcopy(uct_pack_callback_t pack, void* argument, std::uint64_t remote, uct_rkey_t key) {
   if (const ucs_status_t status = begin(); status != UCS_OK) return status;
-  const md::RemoteKey target(key);
+  md::RemoteKey target(key);
+  if (!narrow(target, remote, kSegment)) return UCS_ERR_NO_RESOURCE;
   if (!target.direct()) return stage_put_bcopy(pack, argument, remote, key);
   SendBuffer* buffer = buffer_for_access();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
@@ -237,7 +251,8 @@ ucs_status_t Endpoint::get_bcopy(uct_unpack_callback_t unpack, void* argument, s
                                  std::uint64_t remote, uct_rkey_t key, uct_completion_t* completion) {
   if (length > kSegment) return refuse_length("buffered get", length, kSegment);
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
-  const md::RemoteKey source(key);
+  md::RemoteKey source(key);
+  if (!narrow(source, remote, length)) return UCS_ERR_NO_RESOURCE;
   if (!source.direct()) return stage_get_bcopy(unpack, argument, length, remote, key, completion);
   SendBuffer* buffer = buffer_for_access();
   if (buffer == nullptr) return UCS_ERR_NO_RESOURCE;
@@ -267,18 +282,86 @@ ucs_status_t Endpoint::transfer(bool is_put, const uct_iov_t* iov, std::size_t c
   if (length > interface().max_transfer())
     return refuse_length("put or get", length, interface().max_transfer());
   if (const ucs_status_t status = begin(); status != UCS_OK || length == 0) return status;
+  if (md::has_chunk_keys(key) && !(knows_chunks(key, remote, length) && narrow(key, remote, length)))
+    return UCS_ERR_NO_RESOURCE;
   const auto found = access_to(*iov);
   if (!found) return found.error().status;
   const md::Access* access = *found;
-  if (!access->direct || !key.direct()) return stage(is_put, *iov, *access, remote, key.bits(), completion);
-
+  if (!access->direct || !key.direct()) {
+    return access->by_chunk || md::has_chunk_keys(key)
+               ? transfer_by_chunk(is_put, *iov, access->by_chunk, remote, key, completion)
+               : stage(is_put, *iov, *access, remote, key.bits(), completion);
+  }
   if (!channel_.has_room()) return UCS_ERR_NO_RESOURCE;
+  post_direct(is_put, *iov, *access, remote, key, completion);
+  return UCS_INPROGRESS;
+}
+
+[[gnu::always_inline]] inline void Endpoint::post_direct(bool is_put, const uct_iov_t& iov,
+                                                         const md::Access& access, std::uint64_t remote,
+                                                         md::RemoteKey key, uct_completion_t* completion) {
+  const std::size_t length = length_of(iov);
   const Continuation then{.completion = completion,
-                          .local = piece_of(iov->buffer, length, access->local_key),
-                          .needs_landing = !is_put && access->needs_flush};
+                          .local = piece_of(iov.buffer, length, access.local_key),
+                          .needs_landing = !is_put && access.needs_flush};
   is_put ? channel_.write_from(address_of(remote, key), key.needs_flush(), then)
          : channel_.read_into(address_of(remote, key), then);
-  interface().counters().add_transfer(access->route, key.route(), length);
+  interface().counters().add_transfer(access.route, key.route(), length);
+}
+
+// Asks the peer for the next keys that a transfer lacks. That comes first, since each look at a chunk of our
+// own costs calls of the driver.
+bool Endpoint::knows_chunks(md::RemoteKey key, std::uint64_t remote, std::size_t length) {
+  for (std::size_t done = 0, count = 0; done < length && count < kMostParts; ++count) {
+    const auto chunk = channel_.chunk_at(key, remote + done);
+    if (!chunk || !chunk->key.direct()) return chunk.has_value();
+    done = chunk->end - remote;
+  }
+  return true;
+}
+
+// Cuts a transfer at the borders of both sides' VMM chunks. Either all its parts start, or none.
+ucs_status_t Endpoint::transfer_by_chunk(bool is_put, const uct_iov_t& iov, bool has_own_chunks,
+                                         std::uint64_t remote, md::RemoteKey key,
+                                         uct_completion_t* completion) {
+  struct Part {
+    uct_iov_t iov;
+    md::Access access;
+    std::uint64_t remote;
+    md::RemoteKey key;
+  };
+  if (!channel_.has_room()) return UCS_ERR_NO_RESOURCE;
+  std::vector<Part> parts;
+  const std::size_t length = length_of(iov);
+  for (std::size_t done = 0; done < length; done += parts.back().iov.length) {
+    uct_iov_t piece{static_cast<std::byte*>(iov.buffer) + done, length - done, iov.memh, 0, 1};
+    // The last part takes all that is left, and is staged if that still spans chunks.
+    const bool cuts = parts.size() + 1 < kMostParts;
+    md::RemoteKey there = key;
+    if (cuts && md::has_chunk_keys(key)) {
+      const auto chunk = channel_.chunk_at(key, remote + done);
+      if (!chunk) return UCS_ERR_NO_RESOURCE;
+      there = chunk->key;
+      if (there.direct()) piece.length = std::min<std::size_t>(piece.length, chunk->end - (remote + done));
+    }
+    // The first byte stands for its chunk. Asking for the whole rest would check every later chunk again.
+    const bool cuts_here = cuts && has_own_chunks;
+    const auto access = access_to(cuts_here ? uct_iov_t{piece.buffer, 1, iov.memh, 0, 1} : piece);
+    if (!access) return access.error().status;
+    const auto start = reinterpret_cast<std::uintptr_t>(piece.buffer);
+    if (cuts_here) piece.length = std::min(piece.length, (*access)->checked.end - start);
+    parts.push_back({piece, **access, remote + done, there});
+  }
+  if (!channel_.has_room_for(parts.size())) return UCS_ERR_NO_RESOURCE;
+  if (completion != nullptr) completion->count += static_cast<int>(parts.size()) - 1;
+  for (const Part& part : parts) {
+    if (part.access.direct && part.key.direct()) {
+      post_direct(is_put, part.iov, part.access, part.remote, part.key, completion);
+    } else {
+      // Across a network only a lack of room keeps it from starting.
+      stage(is_put, part.iov, part.access, part.remote, part.key.bits(), completion);
+    }
+  }
   return UCS_INPROGRESS;
 }
 

@@ -52,6 +52,12 @@ class Endpoint final : public wire::Endpoint {
   SendBuffer* buffer_for_access();
   ucs_status_t transfer(bool is_put, const uct_iov_t* iov, std::size_t count, std::uint64_t remote,
                         md::RemoteKey key, uct_completion_t* completion);
+  bool knows_chunks(md::RemoteKey key, std::uint64_t remote, std::size_t length);
+  ucs_status_t transfer_by_chunk(bool is_put, const uct_iov_t& iov, bool has_own_chunks, std::uint64_t remote,
+                                 md::RemoteKey key, uct_completion_t* completion);
+  void post_direct(bool is_put, const uct_iov_t& iov, const md::Access& access, std::uint64_t remote,
+                   md::RemoteKey key, uct_completion_t* completion);
+  bool narrow(md::RemoteKey& key, std::uint64_t remote, std::size_t length);
   Interface& interface() const;
 
   Channel channel_;

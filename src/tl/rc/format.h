@@ -132,6 +132,8 @@ struct Label {
     read_refused,
     close,
     put,  // the immediate data of a write, for a side that counts them
+    chunk_request = 0x90,  // see chunk_keys.h
+    chunk_reply,
     // These belong to one queue pair.
     grant = 0xc0,  // of half the credits
     abort,         // of a channel that was closed with work under way

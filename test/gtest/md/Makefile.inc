@@ -31,4 +31,7 @@ rocm_test_LDADD = libbenchmemory.la $(TEST_LIBS) -lucp
 rocm_test_SOURCES = \
 	test/gtest/md/rocm/application.h \
 	test/gtest/md/rocm/guest_test.cc \
-	test/gtest/md/rocm/memory_test.cc
+	test/gtest/md/rocm/hsa.h \
+	test/gtest/md/rocm/memory_test.cc \
+	test/gtest/md/rocm/nic_test.cc \
+	test/gtest/tl/wire/uct_side.cc

@@ -12,7 +12,7 @@ with_ucx_hooks() {
 }
 
 common_cases() {
-    unit_tests "memory, and manners in a process" '-Hooks*'
+    unit_tests "memory, and manners in a process" '-Hooks*:*NicChunks*'
     with_ucx_hooks unit_tests "UCX's hooks" 'Hooks*'
     for route in ipc relay; do
         UCX_SKUA_ROUTES=$route check "ROCm $SKUA_SIM_ROCM: by $route" by_route $route skua_shm rocm-vmm rocm 70001,2200001

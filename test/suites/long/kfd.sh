@@ -7,7 +7,7 @@ source "$top/test/suites/kfd.bash"
 
 for release in 6.3 6.4 7; do
     on_rocm $release || continue
-    for model in small-bar w7900 mi300x mi300x-cpx mi300a; do SKUA_SIM_AMD_GPU=$model unit_tests $model '-Hooks*'; done
+    for model in small-bar w7900 mi300x mi300x-cpx mi300a; do SKUA_SIM_AMD_GPU=$model unit_tests $model '-Hooks*:*NicChunks*'; done
     every_kind skua_shm
     for route in ipc relay staged; do behaviour $route 'Transport.*:Target.*:Peers.*:Threads.*:NoRoute.*'; done
     SKUA_SIM_AMD_GPU=mi300a every_kind tcp

@@ -1,6 +1,4 @@
 // skua_rocm's Runtime on AMD's real runtime, as the plugin itself loads it.
-#include <dlfcn.h>
-#include <hsa/hsa_ext_amd.h>
 #include <sched.h>
 #include <sys/mman.h>
 
@@ -8,14 +6,12 @@
 #include <thread>
 
 #include "gtest/md/rocm/application.h"
+#include "gtest/md/rocm/hsa.h"
 #include "gtest/support/log_capture.h"
 #include "md/gpu/blocking_copier.h"
 #include "md/route/decision.h"
 #include "md/route/plan.h"
 #include "sim/control.h"
-
-#define HSA(function) \
-  reinterpret_cast<decltype(&(function))>(dlsym(dlopen("libhsa-runtime64.so.1", RTLD_NOW), #function))
 
 namespace skua::test {
 namespace {
