@@ -94,6 +94,12 @@ skua_messages_SOURCES = bench/instructions/main.cc
 endif
 EXTRA_DIST += bench/count-instructions
 
+check_PROGRAMS += skua_host_cost
+skua_host_cost_CPPFLAGS = $(BENCH_CPPFLAGS)
+skua_host_cost_LDFLAGS = $(AM_LDFLAGS) -no-install
+skua_host_cost_LDADD = libbenchmemory.la libbenchtransport.la -lucp -luct -lucs
+skua_host_cost_SOURCES = bench/host_cost/main.cc
+
 if HAVE_TESTS
 check_PROGRAMS += skua_micro
 skua_micro_CPPFLAGS = $(BENCH_CPPFLAGS) $(BENCHMARK_CFLAGS)
