@@ -17,8 +17,8 @@ using bench::Memory;
 // A UCP context with skua_rocm, and a worker.
 class Application {
  public:
-  Application() {
-    setenv("UCX_TLS", "self,skua_rocm", 1);
+  explicit Application(const char* transports = "self,skua_rocm") {
+    setenv("UCX_TLS", transports, 1);
     ucp_params_t params{};
     params.field_mask = UCP_PARAM_FIELD_FEATURES;
     params.features = UCP_FEATURE_TAG | UCP_FEATURE_RMA;

@@ -55,6 +55,16 @@ TEST(Guest, LeavesRocmAloneUntilTheApplicationStartsIt) {
   });
 }
 
+TEST(Guest, LeavesRocmAloneInAJobOnTcp) {
+  in_fresh_process([] {
+    Application application("tcp");
+    use_host_memory_only(application);
+    EXPECT_TRUE(loaded_runtimes().empty());
+    setenv("ROCR_VISIBLE_DEVICES", "1", 1);
+    EXPECT_EQ(bench::device_count(Memory::rocm), 1);
+  });
+}
+
 TEST(Guest, DoesNotStartARuntimeThatIsMerelyLoaded) {
   in_fresh_process([] {
     ASSERT_NE(dlopen("libamdhip64.so", RTLD_NOW), nullptr);

@@ -218,6 +218,24 @@ TEST_F(NicChunks, APeerThatLeavesBeforeItAnswersFailsTheEndpoint) {
   LogCapture::claim("the peer has");
 }
 
+// The default model is a W7900, and the register is a word of the stand-in's.
+TEST_F(NicChunks, AreFlushedFromTheHdpBeforeAMessageIsDelivered) {
+  Ends ends;
+  Side local(ends.a, Memory::host, 100);
+  Side remote(*ends.b, Memory::rocm_vmm, 2 * kChunk);
+  ASSERT_EQ(ends.put(local.iov(0, 100), remote.at(kChunk - 50), remote.registered.key), UCS_OK);
+  hsa_amd_hdp_flush_t hdp{};
+  ASSERT_EQ(HSA(hsa_agent_get_info)({md::classify(remote.buffer.data()).value().context},
+                                    static_cast<hsa_agent_info_t>(HSA_AMD_AGENT_INFO_HDP_FLUSH), &hdp),
+            HSA_STATUS_SUCCESS);
+  std::optional<std::uint32_t> flushed;
+  ends.b->on_message = [&](std::span<const std::byte>) { flushed = *hdp.HDP_MEM_FLUSH_CNTL; };
+  *hdp.HDP_MEM_FLUSH_CNTL = 0;
+  ASSERT_EQ(ends.signal(), UCS_OK);
+  ASSERT_TRUE(ends.until([&] { return flushed.has_value(); }));
+  EXPECT_EQ(flushed, 1U);
+}
+
 using ManyNicChunks = NicChunks;
 
 TEST_F(ManyNicChunks, AreStagedFromThe1024thPartOn) {
