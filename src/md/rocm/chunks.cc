@@ -120,4 +120,12 @@ std::optional<Allocation> Chunks::discover(std::uintptr_t address, const hsa_amd
   return allocation;
 }
 
+bool Chunks::is_out_of_use(std::uintptr_t address, const hsa_amd_pointer_info_t& info) const {
+  if (info.type == HSA_EXT_POINTER_TYPE_UNKNOWN) return true;
+  hsa_access_permission_t access = HSA_ACCESS_PERMISSION_NONE;
+  return driver_.hsa_amd_vmem_get_access != nullptr &&
+         driver_.hsa_amd_vmem_get_access(reinterpret_cast<void*>(address | 1), &access,
+                                         agents_.gpus.front().agent) == HSA_STATUS_SUCCESS;
+}
+
 }  // namespace skua::md::rocm

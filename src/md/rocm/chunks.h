@@ -45,6 +45,10 @@ class Chunks {
   // Empty where nothing is mapped that a GPU may use.
   std::optional<Allocation> discover(std::uintptr_t address, const hsa_amd_pointer_info_t& info);
 
+  // For an address at which discover() found nothing: whether it is VMM memory all the same. In ROCm 7
+  // managed memory is a reservation too.
+  bool is_out_of_use(std::uintptr_t address, const hsa_amd_pointer_info_t& info) const;
+
  private:
   struct Chunk {
     Allocation allocation;

@@ -53,10 +53,11 @@ class RocmRuntime final : public Runtime {
   std::span<const Device> devices() const override { return agents_.devices; }
   std::optional<Allocation> classify(const void* address) override {
     if (host_pages_.holds(address)) return std::nullopt;
-    return look_up(address);
+    return look_up(address, true);
   }
+  // A timer asks this too, at any moment of the application's remapping.
   std::uint64_t allocation_id(const void* address) override {
-    const auto allocation = classify(address);
+    const auto allocation = look_up(address, false);
     return allocation ? allocation->id : 0;
   }
   Result<void*> allocate(int device, MemoryKind kind, std::size_t length) override;
@@ -99,7 +100,7 @@ class RocmRuntime final : public Runtime {
 
  private:
   hsa_agent_t agent_of(const Allocation& allocation) const { return agents_.gpus[allocation.device].agent; }
-  std::optional<Allocation> look_up(const void* address);
+  std::optional<Allocation> look_up(const void* address, bool is_buffer);
   std::optional<Allocation> describe(const void* address, const hsa_amd_pointer_info_t& info);
   std::optional<int> user_of(const void* address, std::optional<int> owner) const;
   Result<std::unique_ptr<PinnedRange>> lock(void* host, std::size_t length) const;
@@ -128,7 +129,7 @@ Result<> RocmRuntime::open() {
   return {};
 }
 
-[[gnu::noinline]] std::optional<Allocation> RocmRuntime::look_up(const void* address) {
+[[gnu::noinline]] std::optional<Allocation> RocmRuntime::look_up(const void* address, bool is_buffer) {
   if (driver_.process.inherited()) return std::nullopt;
   const auto number = reinterpret_cast<std::uintptr_t>(address);
   if (auto known = ids_.find(number)) return known;
@@ -145,6 +146,9 @@ Result<> RocmRuntime::open() {
   }
   auto allocation = may_be_vmm(info) ? chunks_.discover(number, info) : describe(address, info);
   if (allocation) last_device_ = allocation->device;
+  // ROCm 6.3 backs such a range with host pages, so zeros would be sent with no other sign.
+  if (!allocation && is_buffer && may_be_vmm(info) && chunks_.is_out_of_use(number, info))
+    warn_of_unclassified(address, "it lies in a VMM range, where no GPU has access (hipMemSetAccess)");
   return allocation;
 }
 

@@ -56,7 +56,8 @@ hsa_status_t set_access(void* start, std::size_t length, const hsa_amd_memory_ac
                         std::size_t count) noexcept {
   const hsa_status_t status = hooked_driver().hsa_amd_vmem_set_access(start, length, agents, count);
   const auto& runtime = runtime_of(kVendor);
-  if (const auto chunk = runtime ? (*runtime)->classify(start) : std::nullopt) {
+  const bool is_open = runtime && (*runtime)->allocation_id(start) != 0;  // access may have been taken away
+  if (const auto chunk = is_open ? (*runtime)->classify(start) : std::nullopt) {
     const auto gpu =
         ucx::add_gpu_to_topology((*runtime)->devices()[chunk->device].pci_address, chunk->device);
     ucx::report_allocation({chunk->base, length, UCS_MEMORY_TYPE_ROCM, gpu, false});

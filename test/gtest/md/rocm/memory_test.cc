@@ -27,7 +27,7 @@ std::size_t open_descriptors() {
   return std::distance(std::filesystem::directory_iterator("/proc/self/fd"), {});
 }
 
-class Rocm : public testing::Test, LogCapture {
+class Rocm : public testing::Test, protected LogCapture {
  protected:
   void SetUp() override {
     for (const md::Vendor* vendor : md::vendors()) {
@@ -138,6 +138,16 @@ TEST_F(Rocm, AHostPageMayComeBackAsGpuMemory) {
     ASSERT_EQ(again.data(), address);
     EXPECT_TRUE(runtime->classify(address));
   }
+}
+
+TEST_F(Rocm, VmmMemoryThatNoGpuMayUseGetsAWarning) {
+  const Buffer buffer(Memory::rocm_vmm, 100);
+  const hsa_amd_memory_access_desc_t none{HSA_ACCESS_PERMISSION_NONE, {allocation_at(buffer.data()).context}};
+  ASSERT_EQ(HSA(hsa_amd_vmem_set_access)(buffer.data(), 2 * kMiB, &none, 1), HSA_STATUS_SUCCESS);
+  EXPECT_EQ(runtime->allocation_id(buffer.data()), 0U);
+  EXPECT_EQ(LogCapture::claim("is taken for host memory"), 0U);
+  EXPECT_EQ(application.type_of(buffer.data()), UCS_MEMORY_TYPE_HOST);
+  EXPECT_EQ(LogCapture::claim("where no GPU has access"), 1U);
 }
 
 TEST_F(Rocm, TheGpusAddressOfLockedMemoryIsNotTheHosts) {
