@@ -98,6 +98,18 @@ class GridReport:
                     f"{growth:+.0f} ms, target under {START_UP_TOLERANCE_MS}", growth < START_UP_TOLERANCE_MS)])
         return rows
 
+    def kernel_speeds(self) -> list[list[str]]:
+        """Only under MPS: time slices take the GPU from the kernels whatever the transport does."""
+        rows = []
+        for side in self.sides:
+            speeds = [statistics.median(sample["compute_speed"] for sample in row.samples[side]) for row in self.rows
+                      if side in row.samples and (row.cell.gpu, row.cell.load) == ("mps", "busy")]
+            if speeds:
+                slowed = sum(speed < PARITY for speed in speeds)
+                rows.append([side, f"{statistics.median(speeds):.1%}", f"{min(speeds):.1%}",
+                             f"{slowed} of {len(speeds)}"])
+        return rows
+
     def machine(self) -> str:
         versions = {part for record in self.results.select(part="versions") for part in record["text"].split(", ")}
         known = self.results.select(part="machine")[0]["text"]
@@ -144,6 +156,8 @@ class GridReport:
         lines += section(f"Cells below {PARITY}x, worst first", heading,
                          [[str(row.cell), *self.columns(row)] for row in self.losses()])
         lines += section("Start-up: `ucp_init` and a worker", ["Side", "Time", "Against stock"], self.start_ups())
+        lines += section("Speed of the application's kernels, against their speed alone",
+                         ["Side", "Median cell", "Worst cell", f"Cells below {PARITY:.0%}"], self.kernel_speeds())
         for setting, rows in groupby(self.rows, lambda row: row.cell.setting):
             lines += section(f"The grid: {setting}", heading, [[row.cell.name, *self.columns(row)] for row in rows])
         sides = [[name, settings_text(side)] for name, side in self.sides.items()]

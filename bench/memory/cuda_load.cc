@@ -1,10 +1,12 @@
 #include <sched.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <chrono>
 #include <cstring>
 #include <exception>
+#include <mutex>
 #include <thread>
 
 #include "memory/compute_load.h"
@@ -95,18 +97,24 @@ class CudaLoad : public ComputeLoad {
   void resume() override {
     if (thread_.joinable()) return;
     stop_ = false;
+    last_end_ = Clock::now();
     for (CUevent event : events_) launch(event);
     thread_ = std::thread(&CudaLoad::keep_busy, this);
   }
 
+  // The time runs from one kernel's end to another's, since a sample may hold only a few.
   void restart_clock() override {
+    const std::lock_guard lock(mutex_);
     finished_ = 0;
-    start_ = Clock::now();
+    start_ = last_end_;
   }
 
   double relative_speed() const override {
     if (failed_) std::rethrow_exception(failure_);
-    return finished_ * seconds_alone_ / seconds_since(start_);
+    const std::lock_guard lock(mutex_);
+    const double overdue = std::max(0.0, seconds_since(last_end_) - seconds_alone_);
+    const double seconds = std::chrono::duration<double>(last_end_ - start_).count() + overdue;
+    return finished_ == 0 ? 0 : finished_ * seconds_alone_ / seconds;
   }
 
  private:
@@ -123,6 +131,12 @@ class CudaLoad : public ComputeLoad {
     return seconds_since(start) / count;
   }
 
+  void count_kernel() {
+    const std::lock_guard lock(mutex_);
+    ++finished_;
+    last_end_ = Clock::now();
+  }
+
   void keep_busy() {
     // Leave the CPU that the benchmark is pinned to.
     cpu_set_t every_cpu;
@@ -132,7 +146,7 @@ class CudaLoad : public ComputeLoad {
       select_device(Memory::cuda, device_);
       for (std::size_t oldest = 0; !stop_; oldest = (oldest + 1) % events_.size()) {
         CALL(cuEventSynchronize, events_[oldest]);
-        ++finished_;
+        count_kernel();
         launch(events_[oldest]);
       }
     } catch (const std::exception&) {
@@ -149,8 +163,10 @@ class CudaLoad : public ComputeLoad {
   unsigned blocks_ = 0;
   unsigned rounds_ = 50000;
   double seconds_alone_ = 0;
+  mutable std::mutex mutex_;  // for the next three
   Clock::time_point start_;
-  std::atomic<std::uint64_t> finished_ = 0;
+  Clock::time_point last_end_;
+  std::uint64_t finished_ = 0;
   std::atomic<bool> stop_ = false;
   std::atomic<bool> failed_ = false;
   std::exception_ptr failure_;

@@ -104,6 +104,14 @@ grid_arithmetic() {
 }
 check "the grid: merged runs, the best stock, the mean and the losses" grid_arithmetic
 
+kernel_speeds() {
+    printf '%s\n' 'mps latency '{998,970,800}' run 1' 'sliced latency 500 run 1' | made_up_grid "$scratch/idle-kernels"
+    jq -c 'if .size then .load = "busy" | .compute_speed = .size / 1000 else . end' "$scratch/idle-kernels" >"$scratch/kernels"
+    "$top/bench/compare" --merge "$scratch/kernels" -o "$scratch/busy"
+    grep -F '| run | 97.0% | 80.0% | 1 of 3 |' "$scratch/busy/report.md"
+}
+check "the grid: the speed of the application's kernels" kernel_speeds
+
 long_summary() {
     printf '%s\n' 'mps latency '{1..400}'0 '{'stock 1','run 2'} | made_up_grid "$scratch/long"
     "$top/bench/compare" --merge "$scratch/long" -o "$scratch/many" | tee "$scratch/summary"
