@@ -131,7 +131,7 @@ struct Label {
     read_done,
     read_refused,
     close,
-    put,  // the immediate data of a write, for a side that counts them
+    put,                   // the immediate data of a write, for a side that counts them
     chunk_request = 0x90,  // see chunk_keys.h
     chunk_reply,
     // These belong to one queue pair.
