@@ -91,10 +91,16 @@ void GpuDomain::attach() {
   runtime_ = *runtime;
 }
 
-std::optional<Allocation> GpuDomain::classify(const void* address) {
-  if (runtime_ == nullptr && has_gpu_ && !is_dormant(vendor_))
-    std::call_once(attached_, &GpuDomain::attach, this);
-  return runtime_ != nullptr ? runtime().classify(address) : std::nullopt;
+[[gnu::noinline]] Runtime* GpuDomain::attach_once_started() {
+  if (has_gpu_ && !is_dormant(vendor_)) std::call_once(attached_, &GpuDomain::attach, this);
+  return runtime_;
+}
+
+// Without hooks every host message comes here, so all that it does not need is out of line.
+inline std::optional<Allocation> GpuDomain::classify(const void* address) {
+  Runtime* attached = runtime_;
+  if (attached == nullptr) attached = attach_once_started();
+  return attached != nullptr ? attached->classify(address) : std::nullopt;
 }
 
 void GpuDomain::watch_allocations() {
@@ -191,10 +197,14 @@ ucs_status_t GpuDomain::query_memory(const void* address, std::size_t length,
                                      ucx::abi::MemoryAttributes& attributes) {
   const auto allocation = classify(address);
   if (!allocation) return UCS_ERR_INVALID_ADDR;
-  const auto start = reinterpret_cast<std::uintptr_t>(address);
-  ucx::describe_memory(survey(*allocation, start, length), attributes);
-  answer_dmabuf(*allocation, start, length, attributes);
+  answer_query(*allocation, reinterpret_cast<std::uintptr_t>(address), length, attributes);
   return UCS_OK;
+}
+
+[[gnu::noinline]] void GpuDomain::answer_query(const Allocation& allocation, std::uintptr_t address,
+                                               std::size_t length, ucx::abi::MemoryAttributes& attributes) {
+  ucx::describe_memory(survey(allocation, address, length), attributes);
+  answer_dmabuf(allocation, address, length, attributes);
 }
 
 // The range that UCP should take for the buffer's allocation.

@@ -43,12 +43,15 @@ class GpuDomain : public ucx::Domain {
 
   void attach();
   Runtime& runtime() const { return *runtime_; }
+  Runtime* attach_once_started();
   std::optional<Allocation> classify(const void* address);
   void watch_allocations();
   bool nics_can_register(const Allocation& allocation);
   bool serves_dmabufs() const;
   ucx::MemoryRange survey(const Allocation& first, std::uintptr_t address, std::size_t length);
   void note(const Allocation& allocation);
+  void answer_query(const Allocation& allocation, std::uintptr_t address, std::size_t length,
+                    ucx::abi::MemoryAttributes& attributes);
   void answer_dmabuf(const Allocation& allocation, std::uintptr_t address, std::size_t length,
                      ucx::abi::MemoryAttributes& attributes) const;
   Result<std::unique_ptr<Dmabuf>> export_as_planned(const Allocation& allocation, std::uintptr_t address,

@@ -35,6 +35,8 @@ if on_rocm 6.3; then
     check_output "ROCm 6.3: skua_info verifies ipc" 'every other pair( +ipc\*){3}' with_build --sim kfd skua_info --probe
     check "ROCm 6.3: VMM memory over tcp, with UCX's hooks" with_ucx_hooks transfer tcp rocm-vmm rocm-vmm
     check "ROCm 6.3: skua_perftest takes the HIP that belongs to its HSA runtime" beside_another_hip
+    check_output "ROCm 6.3: the benchmark of host messages" '^two threads: typed [0-9.]+ ns, untyped [0-9.]+ ns' \
+        with_build --sim kfd "$build/skua_host_cost" rocm 1
     SKUA_SIM_NO_DMABUF=all unit_tests "IPC handles, where amdgpu exports no dma-buf" '*SharesPlainMemory'
     SKUA_REQUIRE_GPU=rocm check_gtest "ROCm 6.3: the runtime's contract" \
         with_build --sim kfd "$build/gpu_test" --gtest_filter='Contract.*/rocm:Ucp.*/rocm:Domain.*/rocm'
