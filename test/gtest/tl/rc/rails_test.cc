@@ -283,7 +283,8 @@ TEST_F(Rails, AJobInUcpsDefaultErrorModeOutlivesEitherAndUsesItAgain) {
     EXPECT_EQ(LogCapture::claim("has lost the rail of " + nic), 1);
     EXPECT_EQ(LogCapture::claim("has lost the rail of rxe" + std::to_string(rail + 1)), 1);
 
-    shell("tc qdisc replace dev " + cable + " root netem rate 0 && ip link set " + cable + " up");
+    shell("tc qdisc replace dev " + cable + " root netem rate 0");
+    shell("ip link set " + cable + " up");
     if (rail != 0) shell("tc qdisc del dev " + cable + " root");
     EXPECT_TRUE(job.until(round_uses_rail));
   }
