@@ -266,6 +266,10 @@ ibv_device** real_list(ibv_device** listed) {
   return real;
 }
 
+const char* data_direct_path() {
+  return is_active() && active()->is_connectx8 ? std::getenv("SKUA_SIM_DATA_DIRECT") : nullptr;
+}
+
 bool is_for_management(const ibv_device* device) { return device == &management.device; }
 
 void limit(ibv_device_attr& attributes) {

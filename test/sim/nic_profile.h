@@ -14,6 +14,7 @@ bool is_active();
 ibv_device** list_devices(ibv_device** real, int* count);
 ibv_device** real_list(ibv_device** listed);
 bool is_for_management(const ibv_device* device);
+const char* data_direct_path();  // below /sys; null for none
 
 void limit(ibv_device_attr& attributes);
 void limit(ibv_port_attr& attributes, std::size_t size);

@@ -1,6 +1,7 @@
 // Preloaded in front of libibverbs: registers simulated GPU memory, fails calls and counts objects.
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <unistd.h>
 
 #include <cerrno>
 #include <cstdio>
@@ -224,7 +225,27 @@ ibv_mr* ibv_reg_mr_iova2(ibv_pd* pd, void* addr, size_t length, uint64_t iova, u
 ibv_mr* ibv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length, uint64_t iova, int fd, int access) {
   if (injected(__func__, ENOMEM) != 0) return nullptr;
   return counted("ibv_mr",
-                 nic().register_dmabuf(REAL(ibv_reg_mr_iova2), pd, offset, length, iova, fd, access));
+                 nic().register_dmabuf(REAL(ibv_reg_mr_iova2), pd, offset, length, iova, fd, access, false));
+}
+
+// The provider's own calls. A caller finds them in the library that holds a context's post_send.
+extern "C" {
+[[gnu::visibility("default")]] int mlx5dv_get_data_direct_sysfs_path(ibv_context* /*context*/, char* buf,
+                                                                     size_t buf_len) {
+  const char* path = profile::data_direct_path();
+  if (path == nullptr) return ENODEV;
+  return static_cast<size_t>(std::snprintf(buf, buf_len, "%s", path)) < buf_len ? 0 : ENOSPC;
+}
+
+[[gnu::visibility("default")]] ibv_mr* mlx5dv_reg_dmabuf_mr(ibv_pd* pd, uint64_t offset, size_t length,
+                                                            uint64_t iova, int fd, int access,
+                                                            int mlx5_access) {
+  const bool is_valid =
+      mlx5_access == 1 && profile::data_direct_path() != nullptr && iova % getpagesize() == 0;
+  if (injected(__func__, ENOMEM) != 0 || refuses(is_valid ? 0 : EOPNOTSUPP)) return nullptr;
+  return counted("ibv_mr",
+                 nic().register_dmabuf(REAL(ibv_reg_mr_iova2), pd, offset, length, iova, fd, access, true));
+}
 }
 
 int ibv_dereg_mr(ibv_mr* mr) {

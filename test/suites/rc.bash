@@ -92,6 +92,19 @@ nearer_nic() { # GPU NIC
     ((sent[$2] > 4 * sent[1 - $2]))
 }
 
+# A ConnectX-8 whose Data Direct function shares a bridge with GPU 0, and only a root complex with GPU 1.
+with_data_direct() { # COMMAND...
+    local root=/bus/pci/devices/pci0000:a0
+    # shellcheck disable=SC2016 # the inner shell expands it
+    SKUA_SIM_NIC=mlx5-cx8 SKUA_SIM_DATA_DIRECT=$root/0000:a0:01.0/0000:b1:00.0 unshare --mount sh -ec '
+        mount -t tmpfs none /sys/bus/pci/devices
+        for device in 0000:a0:01.0/0000:a1:00.0 0000:a0:01.0/0000:b1:00.0 0000:a0:02.0/0000:a2:00.0; do
+            mkdir -p "$0/$device"
+            ln -s "$0/$device" /sys/bus/pci/devices
+        done
+        exec "$@"' "/sys$root" "$top/contrib/with-build" --sim cuda,rocm "$@"
+}
+
 wire_tests() { # FILTER
     SKUA_WIRE=skua_rc lean with_build --sim cuda,rocm "$build/wire_test" --gtest_filter="$1"
 }

@@ -328,6 +328,7 @@ void update_memtype_cache_until21(const void* address, std::size_t size, ucs_mem
 
 // What some UCX lacks is weak, and null there.
 [[gnu::weak]] ucs_status_t uct_iface_base_query_v2(uct_iface_h interface, void* attributes);
+[[gnu::weak]] int ucs_topo_device_has_sibling(ucs_sys_device_t sys_dev);
 [[gnu::weak]] ucs_status_t ucs_topo_find_device_by_bus_id_and_user_value(const ucs_sys_bus_id_t* bus_id,
                                                                          uintptr_t user_value,
                                                                          ucs_sys_device_t* sys_dev_p);

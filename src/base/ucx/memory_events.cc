@@ -160,4 +160,8 @@ ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index) 
   return device;
 }
 
+bool has_data_direct_nic(ucs_sys_device_t gpu) {
+  return ucs_topo_device_has_sibling != nullptr && ucs_topo_device_has_sibling(gpu) != 0;
+}
+
 }  // namespace skua::ucx

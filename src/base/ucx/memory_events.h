@@ -48,4 +48,7 @@ bool redirect_calls(const char* symbol, void* replacement);
 // A vendor's GPU number `index` in UCX's topology, under the id that UCX's own CUDA transports give it.
 ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index);
 
+// Whether UCX's own verbs domain has found a Data Direct function beside this GPU, and registers there.
+bool has_data_direct_nic(ucs_sys_device_t gpu);
+
 }  // namespace skua::ucx

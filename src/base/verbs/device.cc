@@ -4,6 +4,8 @@
 #include <span>
 #include <string_view>
 
+#include "base/log.h"
+
 namespace skua::verbs {
 namespace {
 
@@ -60,12 +62,12 @@ Result<> Device::open(const std::string& name, const Options& options) {
   const auto devices = list.all();
   SKUA_TRY(devices);
   for (ibv_device* device : *devices) {
-    if (name == device->name) return start(device);
+    if (name == device->name) return start(device, options);
   }
   return fail(UCS_ERR_NO_DEVICE, "libibverbs does not list {}", name);
 }
 
-Result<> Device::start(ibv_device* device) {
+Result<> Device::start(ibv_device* device, const Options& options) {
   SKUA_TRY(adopt(context_, ibv_open_device(device), "ibv_open_device"));
   SKUA_TRY(checked(ibv_query_device(context(), &limits_), "ibv_query_device"));
   SKUA_TRY(adopt(pd_, ibv_alloc_pd(context()), "ibv_alloc_pd"));
@@ -73,6 +75,7 @@ Result<> Device::start(ibv_device* device) {
   const auto refused = register_dmabuf(-1, 0, 0, 1, IBV_ACCESS_LOCAL_WRITE);
   const int error = refused ? 0 : refused.error().system_error;
   if (error == EBADF || error == EOPNOTSUPP || error == EPROTONOSUPPORT) imports_dmabuf_ = error == EBADF;
+  if (options.data_direct != UCS_CONFIG_OFF) data_direct_ = DataDirect::of(context());
   return {};
 }
 
@@ -90,6 +93,24 @@ Result<Owned<ibv_mr>> Device::register_dmabuf(int fd, std::uint64_t offset, std:
   SKUA_TRY(adopt(region, ibv_reg_dmabuf_mr(pd(), offset, length, address, fd, static_cast<int>(access)),
                  "ibv_reg_dmabuf_mr"));
   return region;
+}
+
+bool Device::has_data_direct_to(const md::Allocation& gpu) const {
+  return data_direct_ && data_direct_->is_beside(gpu.runtime->devices()[gpu.device].pci_address);
+}
+
+Owned<ibv_mr> Device::register_data_direct(const md::Allocation& gpu, std::uintptr_t address,
+                                           std::size_t length, unsigned access) const {
+  if (!data_direct_ || !has_data_direct_to(gpu)) return nullptr;
+  const auto dmabuf = gpu.runtime->export_pcie_dmabuf(gpu, address, length);
+  auto region =
+      dmabuf ? data_direct_->register_dmabuf(pd(), (*dmabuf)->fd, (*dmabuf)->offset, address, length, access)
+             : dmabuf.error();
+  if (region) return std::move(*region);
+  if (log::first_time("no Data Direct: " + name_ + region.error().message)) {
+    log::diag("{} cannot use its Data Direct function, and tries its own: {}", name_, region.error().message);
+  }
+  return nullptr;
 }
 
 }  // namespace skua::verbs

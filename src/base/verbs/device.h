@@ -5,8 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "base/verbs/data_direct.h"
 #include "base/verbs/handles.h"
 #include "base/verbs/options.h"
+#include "md/gpu/runtime.h"
 
 namespace skua::verbs {
 
@@ -33,10 +35,17 @@ class Device {
   Result<Owned<ibv_mr>> register_dmabuf(int fd, std::uint64_t offset, std::uintptr_t address,
                                         std::size_t length, unsigned access) const;
 
+  bool has_data_direct_to(const md::Allocation& gpu) const;
+
+  // Exports the range for that function, and registers it there. Null where either is refused, which is
+  // logged once: the device's own function may still serve.
+  Owned<ibv_mr> register_data_direct(const md::Allocation& gpu, std::uintptr_t address, std::size_t length,
+                                     unsigned access) const;
+
  private:
   static constexpr std::uint32_t kIntel = 0x8086;
 
-  Result<> start(ibv_device* device);
+  Result<> start(ibv_device* device, const Options& options);
 
   std::string name_;
   Owned<ibv_context> context_;
@@ -44,6 +53,7 @@ class Device {
   ibv_device_attr limits_{};
   std::optional<bool> imports_dmabuf_;
   bool relaxed_ordering_ = false;
+  std::optional<DataDirect> data_direct_;
 };
 
 }  // namespace skua::verbs

@@ -21,10 +21,14 @@ class VerbsLoopback final : public Loopback {
 
   std::optional<bool> imports_dmabuf() const override { return device_.imports_dmabuf(); }
 
-  Result<> register_gpu(void* address, std::size_t length, int fd, std::uint64_t offset) override {
+  Result<> register_gpu(const md::Allocation& gpu, void* address, std::size_t length,
+                        const md::Dmabuf* dmabuf) override {
     gpu_address_ = reinterpret_cast<std::uintptr_t>(address);
-    auto region = fd < 0 ? device_.register_pointer(gpu_address_, length, kAccess)
-                         : device_.register_dmabuf(fd, offset, gpu_address_, length, kAccess);
+    if (dmabuf != nullptr) gpu_region_ = device_.register_data_direct(gpu, gpu_address_, length, kAccess);
+    if (gpu_region_) return {};
+    auto region = dmabuf == nullptr
+                      ? device_.register_pointer(gpu_address_, length, kAccess)
+                      : device_.register_dmabuf(dmabuf->fd, dmabuf->offset, gpu_address_, length, kAccess);
     SKUA_TRY(region);
     gpu_region_ = std::move(*region);
     return {};

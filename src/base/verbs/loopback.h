@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/result.h"
+#include "md/gpu/runtime.h"
 
 // What skua_info tries, with the very code and settings of skua_rc. It finds these in that plugin at run
 // time, so that the absence of libibverbs is a finding too.
@@ -21,8 +22,9 @@ class Loopback {
 
   virtual std::optional<bool> imports_dmabuf() const = 0;
 
-  // `fd` is a dma-buf in which the buffer lies at `offset`, or -1 for the peer-memory route.
-  virtual Result<> register_gpu(void* address, std::size_t length, int fd, std::uint64_t offset) = 0;
+  // `dmabuf` is null for the peer-memory route.
+  virtual Result<> register_gpu(const md::Allocation& gpu, void* address, std::size_t length,
+                                const md::Dmabuf* dmabuf) = 0;
 
   // Sets up a queue pair, and a host buffer of `length` bytes that transfers go through.
   virtual Result<std::span<std::byte>> connect(unsigned port, std::size_t length) = 0;

@@ -46,6 +46,13 @@ void inherit(unsigned& value, const char* name, const Syntax<std::size_t>& synta
   }
 }
 
+void inherit(ucs_on_off_auto_value_t& value, const char* name) {
+  if (value != UCS_CONFIG_AUTO) return;
+  const std::string text = site_setting("IB_", name);
+  if (const auto wanted = text == "try" ? true : syntax::boolean().parse(text))
+    value = *wanted ? UCS_CONFIG_ON : UCS_CONFIG_OFF;
+}
+
 }  // namespace
 
 const SettingTable<Options>& Options::table() {
@@ -77,6 +84,9 @@ const SettingTable<Options>& Options::table() {
       {"RC_RELAXED_ORDERING", "auto", &Options::relaxed_ordering, syntax::on_off_auto(),
        "Let the NIC reorder its PCIe writes to registered memory. Flush and fence then cost two more work\n"
        "requests. auto follows UCX_IB_PCI_RELAXED_ORDERING, and without that means on AMD processors."},
+      {"RC_DATA_DIRECT", "auto", &Options::data_direct, syntax::on_off_auto(),
+       "Reach a GPU through the Data Direct function of a ConnectX-8 that sits beside it. auto follows\n"
+       "UCX_IB_DIRECT_NIC, and without that is on."},
       {"RC_CACHE_ENTRIES", "1024", &Options::cache_entries, syntax::number(0, 1000000),
        "Idle GPU registrations that are kept for each NIC."}};
   return table;
@@ -89,11 +99,8 @@ Options Options::with_site_settings() const {
   inherit(options.service_level, "SL", service_levels());
   inherit(options.traffic_class, "TRAFFIC_CLASS", traffic_classes());
   inherit(options.paths, "NUM_PATHS", path_counts());
-  if (relaxed_ordering != UCS_CONFIG_AUTO) return options;
-  const std::string relaxed = site_setting("IB_", "PCI_RELAXED_ORDERING");
-  if (const auto wanted = relaxed == "try" ? true : syntax::boolean().parse(relaxed)) {
-    options.relaxed_ordering = *wanted ? UCS_CONFIG_ON : UCS_CONFIG_OFF;
-  }
+  inherit(options.relaxed_ordering, "PCI_RELAXED_ORDERING");
+  inherit(options.data_direct, "DIRECT_NIC");
   return options;
 }
 

@@ -20,6 +20,7 @@ struct Options {
   unsigned max_receive_buffers;
   double timeout;  // in seconds
   ucs_on_off_auto_value_t relaxed_ordering;
+  ucs_on_off_auto_value_t data_direct;
   std::size_t cache_entries;
 
   static const SettingTable<Options>& table();

@@ -26,6 +26,8 @@ namespace {
 // From here on, a blocking copy of pinned memory does without the bounce buffer.
 constexpr std::size_t kLeastDirectBytes = std::size_t{64} << 10;
 
+constexpr unsigned kMappingOverPcie = 1;  // CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE, from CUDA 12.8 on
+
 class ExportedRange : public Dmabuf {
  public:
   ExportedRange(int descriptor, std::uint64_t first_byte) : owner_(descriptor) {
@@ -80,7 +82,13 @@ class CudaRuntime final : public Runtime {
   Result<> free(void* address) override;
   Result<> prepare_for_rdma(const Allocation& allocation) override;
   Result<std::unique_ptr<Dmabuf>> export_dmabuf(const Allocation& allocation, std::uintptr_t address,
-                                                std::size_t length) override;
+                                                std::size_t length) override {
+    return export_range(allocation, address, length, 0);
+  }
+  Result<std::unique_ptr<Dmabuf>> export_pcie_dmabuf(const Allocation& allocation, std::uintptr_t address,
+                                                     std::size_t length) override {
+    return export_range(allocation, address, length, kMappingOverPcie);
+  }
   Result<std::unique_ptr<PinnedRange>> pin(const Allocation& user, void* host, std::size_t length) override;
   Result<std::unique_ptr<CopyQueue>> create_queue(const Allocation& user, Direction direction) override;
   Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& destination,
@@ -97,6 +105,8 @@ class CudaRuntime final : public Runtime {
   Result<Device> describe(CUdevice handle) const;
   void prepare_context();
   Result<> set_sync_memops() const;
+  Result<std::unique_ptr<Dmabuf>> export_range(const Allocation& allocation, std::uintptr_t address,
+                                               std::size_t length, unsigned flags);
   Identity identify(const void* address) const;
   void find_context(std::uintptr_t address, const Identity& identity, Allocation& allocation);
   bool is_vmm(const void* address) const;
@@ -331,8 +341,9 @@ Result<> CudaRuntime::set_sync_memops() const {
   return SKUA_DRIVER_CALL(driver_, cuCtxSetFlags, flags | CU_CTX_SYNC_MEMOPS);
 }
 
-Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_dmabuf(const Allocation& allocation,
-                                                           std::uintptr_t address, std::size_t length) {
+Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_range(const Allocation& allocation,
+                                                          std::uintptr_t address, std::size_t length,
+                                                          unsigned flags) {
   // Not left to the driver to refuse: some kinds of memory crash it.
   if (!allocation.rdma_capable) return fail(UCS_ERR_UNSUPPORTED, "this CUDA memory is not capable of RDMA");
   if (devices_[allocation.device].exports_dmabuf == false) {
@@ -347,7 +358,7 @@ Result<std::unique_ptr<Dmabuf>> CudaRuntime::export_dmabuf(const Allocation& all
   const std::uintptr_t end = (address + length + page - 1) / page * page;
   int descriptor = -1;
   SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemGetHandleForAddressRange, &descriptor, start, end - start,
-                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0));
+                            CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, flags));
   fcntl(descriptor, F_SETFD, FD_CLOEXEC);
   return std::unique_ptr<Dmabuf>(std::make_unique<ExportedRange>(descriptor, address - start));
 }

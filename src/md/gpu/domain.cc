@@ -269,7 +269,9 @@ Result<std::unique_ptr<Dmabuf>> GpuDomain::export_as_planned(const Allocation& a
   const RoutePlan plan = plan_routes(settings_, allocation, {});
   if (std::ranges::find(plan.routes, Route::dmabuf) == plan.routes.end()) return refusal_in(plan);
   SKUA_TRY(runtime().prepare_for_rdma(allocation));
-  return runtime().export_dmabuf(allocation, address, length);
+  return ucx::has_data_direct_nic(system_devices_[allocation.device])
+             ? runtime().export_pcie_dmabuf(allocation, address, length)
+             : runtime().export_dmabuf(allocation, address, length);
 }
 
 }  // namespace skua::md

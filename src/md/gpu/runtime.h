@@ -153,6 +153,14 @@ class Runtime {
   virtual Result<std::unique_ptr<Dmabuf>> export_dmabuf(const Allocation& allocation, std::uintptr_t address,
                                                         std::size_t length) = 0;
 
+  // The same, mapped over PCIe where the GPU has a faster link to the processor too. Only a NIC's Data Direct
+  // function can use it; others may register it, and then fail each access.
+  virtual Result<std::unique_ptr<Dmabuf>> export_pcie_dmabuf(const Allocation& /*allocation*/,
+                                                             std::uintptr_t /*address*/,
+                                                             std::size_t /*length*/) {
+    return fail(UCS_ERR_UNSUPPORTED, "this vendor's driver exports no dma-buf for it");
+  }
+
   // Pins whole pages for copies to and from `user`'s context. A range may be pinned for several.
   virtual Result<std::unique_ptr<PinnedRange>> pin(const Allocation& user, void* host,
                                                    std::size_t length) = 0;

@@ -16,6 +16,7 @@ class NicMemory {
 
   std::uint32_t local_key = 0;
   std::uint32_t remote_key = 0;
+  bool needs_flush = false;  // a write has not landed until the NIC reads behind it
 };
 
 // The registration calls of a wire that has direct access. `rights` are UCT_MD_MEM_ACCESS_* flags, and

@@ -72,8 +72,10 @@ bool try_direct(Route route, Binding& binding, Nic& nic, const std::function<boo
   access.by_chunk = !access.direct;
   access.local_key = binding.chunks.front().memory->local_key;
   access.remote_key = binding.chunks.front().memory->remote_key;
-  access.needs_flush = binding.is_gpu() &&
-                       access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush;
+  access.needs_flush =
+      binding.chunks.front().memory->needs_flush ||
+      (binding.is_gpu() &&
+       access.allocation.runtime->devices()[access.allocation.device].rdma_writes_need_flush);
   return true;
 }
 

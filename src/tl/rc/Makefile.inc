@@ -3,6 +3,7 @@ plugin_LTLIBRARIES += libuct_skuarc.la
 libuct_skuarc_la_LDFLAGS = $(PLUGIN_LINK_FLAGS)
 libuct_skuarc_la_LIBADD = $(CORE_LIBS) $(VERBS_LIBS)
 libuct_skuarc_la_SOURCES = \
+	src/base/verbs/data_direct.cc src/base/verbs/data_direct.h \
 	src/base/verbs/device.cc src/base/verbs/device.h \
 	src/base/verbs/handles.cc src/base/verbs/handles.h \
 	src/base/verbs/loopback.cc src/base/verbs/loopback.h \

@@ -10,9 +10,8 @@
 namespace skua::rc {
 namespace {
 
-bool needs_flush(std::uintptr_t address) {
-  const auto allocation = md::classify(reinterpret_cast<const void*>(address));
-  return allocation && allocation->runtime->devices()[allocation->device].rdma_writes_need_flush;
+std::optional<md::Allocation> gpu_memory_at(std::uintptr_t address) {
+  return md::classify(reinterpret_cast<const void*>(address));
 }
 
 }  // namespace
@@ -34,12 +33,16 @@ Result<Keys> Region::keys_on(Device& device, unsigned access, const md::Dmabuf* 
 Result<verbs::Owned<ibv_mr>> Region::register_with(Device& device, unsigned access,
                                                    const md::Dmabuf* dmabuf) const {
   if (!is_dmabuf_) return device.register_pointer(address_, length_, access);
-  if (dmabuf != nullptr) return device.register_dmabuf(dmabuf->fd, dmabuf->offset, address_, length_, access);
-  const auto allocation = md::classify(reinterpret_cast<const void*>(address_));
+  const auto allocation = gpu_memory_at(address_);
   if (!allocation) return fail(UCS_ERR_NO_ELEM, "the memory has been freed");
+  // Peers flush their writes only if the home device made them.
+  if (home_.has_data_direct_to(*allocation)) {
+    if (auto region = device.register_data_direct(*allocation, address_, length_, access)) return region;
+  }
+  if (dmabuf != nullptr) return device.register_dmabuf(dmabuf->fd, dmabuf->offset, address_, length_, access);
   const auto exported = allocation->runtime->export_dmabuf(*allocation, address_, length_);
   SKUA_TRY(exported);
-  return register_with(device, access, exported->get());
+  return device.register_dmabuf((*exported)->fd, (*exported)->offset, address_, length_, access);
 }
 
 void Region::revoke() {
@@ -135,14 +138,17 @@ Result<std::unique_ptr<md::NicMemory>> Nic::add(std::uintptr_t address, std::siz
       {UCT_MD_MEM_ACCESS_LOCAL_WRITE, IBV_ACCESS_LOCAL_WRITE},
       {UCT_MD_MEM_ACCESS_REMOTE_GET, IBV_ACCESS_REMOTE_READ},
       {UCT_MD_MEM_ACCESS_REMOTE_PUT, IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE}};
+  const auto gpu = gpu_memory_at(address);
+  const bool gpu_needs_flush = gpu && gpu->runtime->devices()[gpu->device].rdma_writes_need_flush;
+  if (gpu_needs_flush) gpu_writes_need_flush = true;
   // Only a strictly ordered write to the same GPU would push relaxed ones into it, and a peer has no key for
   // one.
-  const bool is_strict = needs_flush(address);
-  if (is_strict) gpu_writes_need_flush = true;
+  const bool is_strict = gpu_needs_flush || (gpu && dmabuf != nullptr && device_->has_data_direct_to(*gpu));
   unsigned access = device_->relaxed_ordering() && !is_strict ? IBV_ACCESS_RELAXED_ORDERING : 0;
   for (const auto& [right, flags] : kAccess) access |= (rights & right) != 0 ? flags : 0;
   auto memory = RegisteredMemory::make(*device_, address, length, access, dmabuf);
   SKUA_TRY(memory);
+  (*memory)->needs_flush = is_strict;
   return std::unique_ptr<md::NicMemory>(std::move(*memory));
 }
 

@@ -65,8 +65,7 @@ class ZeroCopyTrial {
       dmabuf = std::move(*exported);
     }
     step(Outcome::refused, "registering GPU memory");
-    return nic.register_gpu(buffer.address(), kBufferBytes, dmabuf ? dmabuf->fd : -1,
-                            dmabuf ? dmabuf->offset : 0);
+    return nic.register_gpu(allocation, buffer.address(), kBufferBytes, dmabuf.get());
   }
 
   // The GPU's own copies are the witness: a NIC that reads back what it wrote proves nothing.

@@ -48,6 +48,7 @@ rc_test_LDFLAGS = $(TEST_LINK_FLAGS)
 rc_test_LDADD = libbenchmemory.la -lucp -luct -lucs -lgtest_main $(GTEST_LIBS)
 rc_test_SOURCES = \
 	test/gtest/tl/rc/bed.h \
+	test/gtest/tl/rc/data_direct_test.cc \
 	test/gtest/tl/rc/faults_test.cc \
 	test/gtest/tl/rc/nics_test.cc \
 	test/gtest/tl/rc/operations_test.cc \

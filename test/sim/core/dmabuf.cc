@@ -20,6 +20,7 @@ struct Export {
   Counted counted{"dmabuf"};
   int fd = -1;
   Extents extents;
+  bool over_pcie = false;
 };
 
 auto& exports() { return immortal<std::map<FileId, Export>>(); }
@@ -57,7 +58,7 @@ bool was_closed(const std::pair<const FileId, Export>& entry) {
 
 }  // namespace
 
-int export_dmabuf(const Extents& extents) {
+int export_dmabuf(const Extents& extents, bool over_pcie) {
   forget_closed_dmabufs();
   const int device = open("/dev/udmabuf", O_RDWR | O_CLOEXEC);
   int fd = device >= 0 ? create_udmabuf(device, extents) : -1;
@@ -67,7 +68,13 @@ int export_dmabuf(const Extents& extents) {
   Export& entry = exports()[id_of(fd)];
   entry.fd = fd;
   entry.extents = extents;
+  entry.over_pcie = over_pcie;
   return fd;
+}
+
+bool is_over_pcie(int fd) {
+  const auto found = exports().find(id_of(fd));
+  return found != exports().end() && found->second.over_pcie;
 }
 
 const Extents* find_dmabuf(int fd) {

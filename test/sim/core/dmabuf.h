@@ -8,7 +8,8 @@ namespace skua::sim {
 
 // A udmabuf of whole pages of device memory; where the kernel has none, a stand-in of the same size.
 // It keeps the memory alive until its last descriptor is closed. Returns -1 on failure.
-int export_dmabuf(const Extents& extents);
+int export_dmabuf(const Extents& extents, bool over_pcie = false);
+bool is_over_pcie(int fd);
 
 // Null unless `fd` refers to an export of this process.
 const Extents* find_dmabuf(int fd);

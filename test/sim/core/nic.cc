@@ -82,7 +82,7 @@ class SimulatedNic final : public Nic {
   }
 
   ibv_mr* register_dmabuf(Register real, ibv_pd* pd, std::uint64_t offset, std::size_t length,
-                          std::uint64_t iova, int fd, unsigned access) override {
+                          std::uint64_t iova, int fd, unsigned access, bool data_direct) override {
     const Lock lock;
     const std::size_t skew = offset % page_size();
     if (!settings().nic_dmabuf) return refuse(EOPNOTSUPP);
@@ -93,6 +93,8 @@ class SimulatedNic final : public Nic {
     if (exported == nullptr || length == 0 || length > kMemorySize) return refuse(EINVAL);
     const Extents pages = slice(*exported, offset - skew, round_up(skew + length, page_size()));
     if (pages.empty()) return refuse(EINVAL);
+    // Each function reaches only what is mapped for its own way, and nothing tells before an access.
+    if (data_direct != is_over_pcie(fd)) iova ^= kMisroute;
     return register_pages(real, pd, pages, reinterpret_cast<void*>(offset), length, iova, access);
   }
 

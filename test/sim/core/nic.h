@@ -20,7 +20,7 @@ class Nic {
   virtual ibv_mr* register_address(Register real, ibv_pd* pd, void* address, std::size_t length,
                                    std::uint64_t iova, unsigned access) = 0;
   virtual ibv_mr* register_dmabuf(Register real, ibv_pd* pd, std::uint64_t offset, std::size_t length,
-                                  std::uint64_t iova, int fd, unsigned access) = 0;
+                                  std::uint64_t iova, int fd, unsigned access, bool data_direct) = 0;
   virtual int deregister(int (*real)(ibv_mr*), ibv_mr* mr) = 0;
 
  protected:

@@ -279,7 +279,8 @@ CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr dptr, size_t si
   ENTER(context);
   REQUIRE(handleType == CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, INVALID_VALUE);
   REQUIRE(dptr % page_size() == 0 && size % page_size() == 0, INVALID_VALUE);
-  REQUIRE(flags == 0, NOT_SUPPORTED);
+  const bool over_pcie = flags == CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE;
+  REQUIRE(flags == 0 || (over_pcie && injected_error("pcie_export", 1) == 0), NOT_SUPPORTED);
   const Extents extents = resolve(Vendor::cuda, dptr, size, true);
   REQUIRE(!extents.empty(), INVALID_VALUE);
   for (const Extent& extent : extents) {
@@ -287,7 +288,7 @@ CUresult cuMemGetHandleForAddressRange(void* handle, CUdeviceptr dptr, size_t si
     REQUIRE(has_dmabuf(extent.region->gpu), NOT_SUPPORTED);
     REQUIRE(extent.region->rdma_capable && extent.region->gpu == extents[0].region->gpu, INVALID_VALUE);
   }
-  const int fd = export_dmabuf(extents);
+  const int fd = export_dmabuf(extents, over_pcie);
   REQUIRE(fd >= 0, OPERATING_SYSTEM);
   return store(handle, fd);
 }

@@ -13,6 +13,9 @@ for nic in "${nic_profiles[@]}"; do
     SKUA_SIM_NIC=$nic UCX_SKUA_RC_RELAXED_ORDERING=on check_gtest "on the profile $nic" \
         rc_tests 'Operations.ZeroCopy*:Operations.Direct*:Operations.AnEndpoint*:Faults.AccessBeyond*'
 done
+check_gtest "Data Direct" with_data_direct "$build/rc_test" --gtest_filter='DataDirect.*'
+UCX_NET_DEVICES=rxe0:1 SKUA_SIM_CUDA_GPUS=1 SKUA_SIM_ROCM_GPUS=0 SKUA_SIM_FAIL=ibv_reg_dmabuf_mr \
+    check_output "the probe goes by Data Direct too" 'rxe0:1 +dmabuf +verified' with_data_direct skua_info --probe
 SKUA_SIM_NIC=irdma check_gtest "a lost rail, with no packet numbers" rc_tests 'Rails.AWriteThatHadLanded*'
 UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
     wire_tests 'Transport.*:FailedPut.*:FlushErrors.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'

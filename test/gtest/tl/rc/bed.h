@@ -24,6 +24,14 @@ inline long packets_from(const std::string& device) {
   return count;
 }
 
+// Each work request of a few bytes is one packet.
+template <class Work>
+long requests_for(Work work) {
+  const long before = packets_from("rxe0");
+  EXPECT_EQ(work(), UCS_OK);
+  return packets_from("rxe0") - before;
+}
+
 struct Ends : UctPair {
   // Puts a fresh pattern, and gets another. Wrong bytes fail the test.
   ucs_status_t round_trip(Memory here = Memory::host, Memory there = Memory::host,

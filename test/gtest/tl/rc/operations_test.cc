@@ -10,14 +10,6 @@ namespace {
 
 using Operations = RcTest;
 
-// Each work request of a few bytes is one packet.
-template <class Work>
-long requests_for(Work work) {
-  const long before = packets_from("rxe0");
-  EXPECT_EQ(work(), UCS_OK);
-  return packets_from("rxe0") - before;
-}
-
 TEST_F(Operations, ZeroCopyMessagesComeFromAnyMemoryEvenWithoutStaging) {
   set("UCX_SKUA_ROUTES", "dmabuf");
   Ends ends;

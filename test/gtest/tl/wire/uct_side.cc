@@ -24,7 +24,8 @@ UctSide::UctSide(unsigned device, const UctSide* sibling) : UctSide() {
     static_cast<UctSide*>(side)->on_message({static_cast<const std::byte*>(data), length});
     return UCS_OK;
   };
-  require(uct_iface_set_am_handler(interface, kMessageId, receive, this, 0), "handler");
+  if ((attributes.cap.flags & UCT_IFACE_FLAG_CB_SYNC) != 0)
+    require(uct_iface_set_am_handler(interface, kMessageId, receive, this, 0), "handler");
   uct_iface_progress_enable(interface, UCT_PROGRESS_SEND | UCT_PROGRESS_RECV);
 }
 

@@ -35,6 +35,7 @@ class UctSide {
   }
   uct_rkey_t key_of(uct_mem_h handle);
   void remove(uct_mem_h handle);
+  uct_md_h domain() const { return domain_; }
 
   uct_worker_h worker = nullptr;
   uct_iface_h interface = nullptr;

@@ -16,3 +16,9 @@ for nic in "${nic_profiles[@]}"; do
     check "$nic: every test" carried any 21 between cuda rocm -t all -s 1,4097,300001
     unset UCX_SKUA_RC_RELAXED_ORDERING
 done
+
+# Left out: the tests that count on the first GPU's needing no flush.
+check_gtest "Data Direct: operations, routes and a lost rail" with_data_direct "$build/rc_test" \
+    --gtest_filter='Operations.*:Routes.*:Rails.*-*NeedsAFlush*:*RelaxedOrderingCosts*'
+UCX_TLS=skua_rc,skua_cuda SKUA_SIM_FAIL=ibv_reg_dmabuf_mr check "Data Direct: through UCP" carried dmabuf 3 \
+    lean with_data_direct skua_perftest --local -t tag_bw,ucp_put_bw,ucp_get -m cuda -s 300001 -n 2 -w 0 --verify --json
