@@ -147,6 +147,7 @@ bool Initiator::plan(Transfer& transfer) {
          false);
     return true;
   }
+  maps_behind_kernels_ = transfer.path == Path::ipc && load.extra_delay.count() != 0 && !load.is_time_sliced;
   if (transfer.path == Path::staged && (possible.has(Path::ipc) || possible.has(Path::relay))) {
     resources_.copies.add_detour(user, cost_of_staging(transfer.length, load));
     transfer.is_detour = true;

@@ -70,6 +70,9 @@ class Initiator final : public Role {
 
   bool has_transfers() const { return !meter_.is_idle(); }
 
+  // The last transfer went by ipc on a GPU where each launch waits anew for the application's kernels.
+  bool maps_behind_kernels() const { return maps_behind_kernels_; }
+
   bool post(Fragment& fragment) override;
   void copied(Fragment& fragment) override;
   void moved(Fragment& fragment) override;
@@ -113,6 +116,7 @@ class Initiator final : public Role {
   Queue<Transfer> finished_;
   LoadMeter meter_;
   std::size_t busy_links_ = 0;
+  bool maps_behind_kernels_ = false;
   std::string last_refusal_;  // of a path
 };
 

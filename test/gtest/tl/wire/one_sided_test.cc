@@ -373,6 +373,29 @@ TEST_F(Routes, NoTransferWaitsToSeeWhetherTheGpuIsStillBusy) {
   EXPECT_TRUE(own.until([&] { return takes("ipc"); }));
 }
 
+TEST_F(Routes, ALongRequestStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
+  constexpr std::size_t kBlocks = 600;
+  constexpr std::size_t kBlock = 4096;
+  const ScopedEnvironment routes("UCX_SKUA_ROUTES", "ipc");
+  RemoteRank other(Memory::cuda, kBlocks * kBlock);
+  Guarded buffer(Memory::cuda, kBlocks * kBlock);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  const auto launches = [&] {
+    const std::uint64_t before = sim->calls("cuLaunchKernel");
+    std::vector<void*> puts;
+    for (std::size_t at = 0; at < buffer.size(); at += kBlock)
+      puts.push_back(own.put(peer, buffer.data() + at, kBlock, at));
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
+    for (void* put : puts) EXPECT_EQ(own.wait(put), UCS_OK);
+    return sim->calls("cuLaunchKernel") - before;
+  };
+  sim->settings().delay_us = 0;
+  ASSERT_TRUE(own.until([&] { return launches() == 3; }));
+  sim->settings().slice_us = 20'000;
+  EXPECT_TRUE(own.until([&] { return launches() == 1 && launches() == 1; }));
+}
+
 TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
   Guarded buffer(Memory::cuda, kLength);
   Rank own;
