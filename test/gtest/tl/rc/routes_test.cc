@@ -40,7 +40,7 @@ TEST_F(Routes, TheSettingOrdersThem) {
 TEST_F(Routes, ARefusedDmabufTakesPeerMemoryInSilence) {
   sim.settings().peermem = true;
   Ends ends;
-  sim.fail("ibv_reg_dmabuf_mr=14");
+  sim.fail("*_reg_dmabuf_mr=14");
   EXPECT_EQ(route_of(ends, Memory::cuda), Route::peermem);
   EXPECT_EQ(ends.round_trip(Memory::cuda, Memory::rocm), UCS_OK);
   EXPECT_EQ(LogCapture::claim("staging"), 0);
@@ -55,7 +55,7 @@ TEST_F(Routes, ABufferLargerThanTheBarIsStaged) {
 }
 
 TEST_F(Routes, ATopologyThatTheDriverRefusesIsStaged) {
-  sim.fail("ibv_reg_dmabuf_mr=524");
+  sim.fail("*_reg_dmabuf_mr=524");
   expect_staged(Memory::cuda, "topology-refused");
 }
 
