@@ -5,7 +5,8 @@ model() { with_build --sim cuda,rocm env "$@" "$build/model_test"; }
 
 # The emulator takes long to pin and fill the usual amounts.
 model_on_rc() { # SETTING...
-    model SKUA_WIRE=skua_rc "UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config)" UCX_SKUA_STAGE_BYTES=1M UCX_SKUA_RC_TIMEOUT=2s \
+    model SKUA_WIRE=skua_rc "UCX_SKUA_KERNEL_CONFIG=$(dmabuf_config)" UCX_SKUA_STAGE_BYTES=1M \
+        "UCX_SKUA_RC_TIMEOUT=$((2 * ${SKUA_SLOWNESS:-1}))s" \
         UCX_SKUA_RC_RECEIVE_BUFFERS=64 SKUA_MODEL_BYTES=200000 SKUA_MODEL_PATIENCE=90 "$@"
 }
 

@@ -17,7 +17,7 @@ check_gtest "Data Direct" with_data_direct "$build/rc_test" --gtest_filter='Data
 UCX_NET_DEVICES=rxe0:1 SKUA_SIM_CUDA_GPUS=1 SKUA_SIM_ROCM_GPUS=0 SKUA_SIM_FAIL=ibv_reg_dmabuf_mr \
     check_output "the probe goes by Data Direct too" 'rxe0:1 +dmabuf +verified' with_data_direct skua_info --probe
 SKUA_SIM_NIC=irdma check_gtest "a lost rail, with no packet numbers" rc_tests 'Rails.AWriteThatHadLanded*'
-UCX_SKUA_RC_TIMEOUT=2s limit=400 check_gtest "the wire's contract" \
+UCX_SKUA_RC_TIMEOUT=$((2 * ${SKUA_SLOWNESS:-1}))s limit=400 check_gtest "the wire's contract" \
     wire_tests 'Transport.*:FailedPut.*:FlushErrors.*:Peers.KilledDuringTransfers/staged:Peers.BothSides*/best:NoRoute.*'
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "no stale key without hooks" reused_addresses
 
