@@ -47,7 +47,7 @@ TYPES = {
 SINCE = {
     "kDomainCopiesMemoryTypes": 19, "Performance::kPathBandwidth": 19, "DomainOperations::mem_elem_pack": 21,
     "DomainAttributes::required_mem_flags": 22, "FlaggedMemoryAttributes": 22, "InterfaceAttributes": 22,
-    "kControlDeviceOffset": 22,
+    "kControlDeviceOffset": 22, "ucs_topo_device_has_sibling": 20,
     "kMemoryIsRegistrable": 22, "ucs_topo_find_device_by_bus_id_and_user_value": 22, "uct_iface_base_query_v2": 20,
 }
 ABSENT_IN = {"uct_iface_base_query_v2": 21}
