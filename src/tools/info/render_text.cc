@@ -16,7 +16,7 @@ const char* answer(std::optional<bool> value) { return !value ? "unknown" : *val
 
 const char* colour_of(const Pair& pair) { return pair.zero_copy() ? kGreen : pair.route ? kYellow : kRed; }
 
-std::string describe(const host::Fact& fact) {
+std::string text_of(const host::Fact& fact) {
   return fact.source.empty() ? name_of(fact.state) : fmt::format("{} ({})", name_of(fact.state), fact.source);
 }
 
@@ -165,8 +165,8 @@ class Page {
     const bool one_source = kernel.p2pdma.source == kernel.move_notify.source;
     paragraph("Kernel  ", fmt::format("{}: p2pdma {}, move_notify {}",
                                       kernel.release.empty() ? "unknown" : kernel.release,
-                                      one_source ? name_of(kernel.p2pdma.state) : describe(kernel.p2pdma),
-                                      describe(kernel.move_notify)));
+                                      one_source ? name_of(kernel.p2pdma.state) : text_of(kernel.p2pdma),
+                                      text_of(kernel.move_notify)));
     if (const auto memlock = survey_.limits.memlock_bytes; memlock && style_.verbose) {
       paragraph("Limits  ",
                 joined({"memlock " + (memlock == host::Limits::kUnlimited ? "unlimited"
@@ -195,7 +195,7 @@ class Page {
       paragraph(fmt::format("{:8}", rules.maker),
                 joined({rules.describe_driver(stack),
                         driver != nullptr && !driver->version.empty() ? "runtime " + driver->version : "",
-                        "peer memory " + describe(stack.peer_memory)}));
+                        "peer memory " + text_of(stack.peer_memory)}));
       add_devices("GPU     ", devices);
     }
   }

@@ -12,8 +12,6 @@
 namespace skua::info {
 namespace {
 
-using Outcome = host::Source::Outcome;
-
 constexpr std::size_t kMostManifestBytes = std::size_t{16} << 20;
 
 Result<std::string> read_whole(const host::Input& input) {
@@ -63,7 +61,7 @@ std::string relative_target(const std::string& link, const std::string& target) 
 std::vector<std::string> skipped_locations(host::Root& root, const Survey& survey) {
   std::vector<std::string> locations;
   for (const host::Source& source : survey.sources) {
-    if (source.outcome != Outcome::skipped) continue;
+    if (source.outcome != host::Source::Outcome::skipped) continue;
     if (const auto parent = root.resolve(parent_of(source.path));
         parent && (parent->empty() || root.trail().folders.contains(*parent)))
       locations.push_back(*parent + "/" + host::base_name(source.path));
@@ -83,8 +81,8 @@ Result<std::optional<Manifest>> open_snapshot(host::Root& root) {
     return {};
   });
   const host::Source& source = root.trail().sources.back();
-  if (source.outcome == Outcome::missing) return std::optional<Manifest>();
-  if (source.outcome == Outcome::skipped) {
+  if (source.outcome == host::Source::Outcome::missing) return std::optional<Manifest>();
+  if (source.outcome == host::Source::Outcome::skipped) {
     return fail(UCS_ERR_INVALID_PARAM,
                 "{} of the snapshot cannot be used: {}; mend it, or remove it to judge the files alone",
                 Manifest::kPath + 1, source.why);
@@ -111,7 +109,7 @@ Result<> capture(host::Root& root, const Survey& survey, const std::string& dire
   Manifest manifest{survey.settings, survey.answers, {}};
   for (const host::Source& source : survey.sources) {
     if (source.path == Manifest::kPath) continue;
-    if (source.outcome == Outcome::skipped) manifest.skipped[source.path] = source.why;
+    if (source.outcome == host::Source::Outcome::skipped) manifest.skipped[source.path] = source.why;
     if (!source.location.empty())
       SKUA_TRY(write_file(in_snapshot(source.location), anonymiser.excerpt(source)));
   }

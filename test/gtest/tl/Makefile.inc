@@ -7,6 +7,7 @@ transfer_test_SOURCES = \
 	test/gtest/md/registry/registry_test.cc \
 	test/gtest/support/completion.h \
 	test/gtest/support/log_capture.h \
+	test/gtest/support/sizes.h \
 	test/gtest/support/model_hardware.cc test/gtest/support/model_hardware.h \
 	test/gtest/tl/formats_test.cc \
 	test/gtest/tl/transfer/choice_test.cc test/gtest/tl/transfer/engine_test.cc test/gtest/tl/transfer/model_network.h

@@ -7,6 +7,7 @@
 #include "base/background.h"
 #include "gpu/cuda_application.h"
 #include "gtest/md/gpu/gpu_fixture.h"
+#include "gtest/support/sizes.h"
 #include "md/gpu/blocking_copier.h"
 #include "md/gpu/bounce_buffer.h"
 
@@ -18,8 +19,6 @@ using bench::Buffer;
 using bench::Memory;
 using md::Direction;
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
-constexpr std::byte kGuard{0xa5};
 constexpr unsigned kKernelSeconds = 5;
 
 class Queue {

@@ -7,6 +7,7 @@
 #include <cstring>
 
 #include "gtest/md/gpu/gpu_fixture.h"
+#include "gtest/support/sizes.h"
 #include "sim/control.h"
 
 namespace skua::test {
@@ -14,8 +15,6 @@ namespace {
 
 using bench::Buffer;
 using bench::Memory;
-
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 class Domain : public GpuTest {
  protected:

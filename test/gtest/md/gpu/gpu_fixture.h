@@ -13,6 +13,8 @@
 
 namespace skua::test {
 
+inline constexpr std::byte kGuard{0xa5};
+
 struct GpuVendor {
   const md::Vendor* vendor;
   const char* plugin;

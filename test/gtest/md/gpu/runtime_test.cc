@@ -13,6 +13,7 @@
 
 #include "gpu/cuda_application.h"
 #include "gtest/md/gpu/gpu_fixture.h"
+#include "gtest/support/sizes.h"
 #include "md/cuda/queue.h"
 #include "md/cuda/stall_watch.h"
 #include "md/gpu/blocking_copier.h"
@@ -25,10 +26,8 @@ using bench::Buffer;
 using bench::Memory;
 using md::Direction;
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 constexpr std::size_t kSpan = 3 * kMiB;  // VMM's first two chunks meet within it
 constexpr std::size_t kSeam = 2 * kMiB;
-constexpr std::byte kGuard{0xa5};
 
 struct Piece {
   std::size_t offset;

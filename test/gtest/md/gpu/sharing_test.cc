@@ -8,6 +8,7 @@
 
 #include "gpu/cuda_application.h"
 #include "gtest/md/gpu/gpu_fixture.h"
+#include "gtest/support/sizes.h"
 #include "md/gpu/blocking_copier.h"
 #include "sim/control.h"
 
@@ -17,7 +18,6 @@ namespace {
 using bench::Buffer;
 using bench::Memory;
 
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 constexpr int kOwnerSocket = 100;
 
 enum class Source : std::uint8_t { plain, chunk, pool, relay };

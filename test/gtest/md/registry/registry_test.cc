@@ -9,13 +9,12 @@
 #include "base/ucx/memory_events.h"
 #include "gtest/support/log_capture.h"
 #include "gtest/support/model_hardware.h"
+#include "gtest/support/sizes.h"
 
 namespace skua::test {
 namespace {
 
 using md::MemoryKind;
-
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 void* pointer(std::uintptr_t address) { return reinterpret_cast<void*>(address); }
 std::uint64_t counted(Counter counter) { return Counters::totals()[static_cast<std::size_t>(counter)]; }

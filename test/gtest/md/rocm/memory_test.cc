@@ -8,6 +8,7 @@
 #include "gtest/md/rocm/application.h"
 #include "gtest/md/rocm/hsa.h"
 #include "gtest/support/log_capture.h"
+#include "gtest/support/sizes.h"
 #include "md/gpu/blocking_copier.h"
 #include "md/route/decision.h"
 #include "md/route/plan.h"
@@ -15,8 +16,6 @@
 
 namespace skua::test {
 namespace {
-
-constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 std::string setting(const char* name, const char* usual) {
   const char* value = std::getenv(name);

@@ -1,6 +1,7 @@
 // How a path is chosen, and the measurements that it rests on.
 #include <gtest/gtest.h>
 
+#include "gtest/support/sizes.h"
 #include "md/gpu/queueing_delay.h"
 #include "tl/transfer/load_meter.h"
 
@@ -9,9 +10,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using transfer::Path;
-
-constexpr std::size_t kKiB = 1024;
-constexpr std::size_t kMiB = kKiB * kKiB;
 
 class PathChoice : public testing::Test {
  protected:

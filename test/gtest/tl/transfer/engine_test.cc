@@ -4,13 +4,13 @@
 
 #include "gtest/support/completion.h"
 #include "gtest/support/log_capture.h"
+#include "gtest/support/sizes.h"
 #include "gtest/tl/transfer/model_network.h"
 #include "memory/pattern.h"
 
 namespace skua::test {
 namespace {
 
-constexpr std::size_t kKiB = 1024;
 constexpr std::size_t kGuard = 64;
 constexpr std::byte kUntouched{0xa5};
 

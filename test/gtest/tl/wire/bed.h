@@ -11,6 +11,7 @@
 #include <thread>
 #include <vector>
 
+#include "gtest/support/sizes.h"
 #include "memory/buffer.h"
 
 // These tests run on the wire that SKUA_WIRE names (skua_shm by default), with whichever GPUs there are.
@@ -18,8 +19,6 @@ namespace skua::test {
 
 using bench::Memory;
 using namespace std::chrono_literals;
-
-inline constexpr std::size_t kMiB = std::size_t{1} << 20;
 
 inline std::string wire_name() {
   const char* name = std::getenv("SKUA_WIRE");

@@ -9,7 +9,7 @@ namespace {
 
 using enum RemoteRank::Verb;
 
-constexpr std::size_t kLength = 100'000;
+constexpr std::size_t kPutLength = 100'000;
 
 // The parameter: UCX_FLUSH_WORKER_EPS.
 class FlushErrors : public testing::TestWithParam<const char*> {
@@ -21,13 +21,13 @@ class FlushErrors : public testing::TestWithParam<const char*> {
 
   Rank::Peer& connect(RemoteRank& other) {
     Rank::Peer& peer = own.connect(other.card());
-    EXPECT_EQ(own.wait(own.put(peer, source.data(), kLength)), UCS_OK);
+    EXPECT_EQ(own.wait(own.put(peer, source.data(), kPutLength)), UCS_OK);
     EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
     return peer;
   }
 
   // As MPI does, it does not look at the request.
-  void put(const Rank::Peer& peer, std::size_t length = kLength) {
+  void put(const Rank::Peer& peer, std::size_t length = kPutLength) {
     void* request = own.put(peer, source.data(), length);
     if (UCS_PTR_IS_PTR(request)) ucp_request_free(request);
   }
@@ -35,12 +35,12 @@ class FlushErrors : public testing::TestWithParam<const char*> {
   LogCapture log;
   const ScopedEnvironment setting{"UCX_FLUSH_WORKER_EPS", GetParam()};
   const bool flushes_endpoints = std::string_view(GetParam()) == "y";
-  const Guarded source{Memory::host, kLength};
+  const Guarded source{Memory::host, kPutLength};
   Rank own;
 };
 
 TEST_P(FlushErrors, AFenceLeavesTheErrorToTheNextFlush) {
-  RemoteRank other(staged_memory(), kLength);
+  RemoteRank other(staged_memory(), kPutLength);
   const Rank::Peer& peer = connect(other);
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
   for (const bool of_worker : {false, true}) {
@@ -52,7 +52,7 @@ TEST_P(FlushErrors, AFenceLeavesTheErrorToTheNextFlush) {
 }
 
 TEST_P(FlushErrors, AnEndpointsFlushReportsOnceWhetherOrNotProgressCameBeforeIt) {
-  RemoteRank other(staged_memory(), kLength);
+  RemoteRank other(staged_memory(), kPutLength);
   const Rank::Peer& peer = connect(other);
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
   for (const int progress_calls : {0, 1, 10'000}) {
@@ -66,8 +66,8 @@ TEST_P(FlushErrors, AnEndpointsFlushReportsOnceWhetherOrNotProgressCameBeforeIt)
 
 // UCP would free its request while the flush of the first endpoint still refers to it.
 TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
-  RemoteRank stopped(staged_memory(), kLength);
-  RemoteRank renewed(staged_memory(), kLength);
+  RemoteRank stopped(staged_memory(), kPutLength);
+  RemoteRank renewed(staged_memory(), kPutLength);
   const Rank::Peer& slow = connect(stopped);
   const Rank::Peer& stale = connect(renewed);
   for (int i = 0; i < 4; ++i) connect(renewed);  // so that UCP is not through with them at once
@@ -77,7 +77,7 @@ TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
   put(slow);
   void* flushing = own.flush_worker();
   own.progress();
-  own.wait(own.put(stale, source.data(), kLength));
+  own.wait(own.put(stale, source.data(), kPutLength));
   const ucs_status_t early = own.wait(flushing, flushes_endpoints ? 200ms : 30s);
   stopped.signal(SIGCONT);
   ASSERT_EQ(early, flushes_endpoints ? UCS_INPROGRESS : UCS_ERR_INVALID_ADDR);
@@ -87,7 +87,7 @@ TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
 }
 
 TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
-  RemoteRank other(staged_memory(), kLength);
+  RemoteRank other(staged_memory(), kPutLength);
   const Rank::Peer& peer = connect(other);
   other.signal(SIGSTOP);
   own.until([] { return false; }, 100ms);
@@ -101,7 +101,7 @@ TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
 
 TEST_P(FlushErrors, APutThatTheNicRefusesFailsTheWorkersFlush) {
   if (on_shm()) GTEST_SKIP() << "for RDMA";
-  RemoteRank other(Memory::host, kLength);
+  RemoteRank other(Memory::host, kPutLength);
   const Rank::Peer& peer = connect(other);
   ASSERT_EQ(own.wait(own.put(peer, source.data(), 8, std::size_t{1} << 30)), UCS_OK);
   const auto start = std::chrono::steady_clock::now();

@@ -16,7 +16,7 @@ namespace {
 using testing::HasSubstr;
 using Changes = std::map<std::string, std::string>;
 
-constexpr std::size_t kLength = 300'001;
+constexpr std::size_t kLaneLength = 300'001;
 constexpr std::uint64_t kOneSided = UCP_FEATURE_RMA | UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64;
 constexpr const char* kNamed = "skua_shm,skua_cuda,self";
 
@@ -47,15 +47,15 @@ struct Pair {
 
   // What skua carries of one put and one get, both verified.
   std::uint64_t carried(Memory local, Memory remote) {
-    Guarded& source = buffers.emplace_back(local, kLength);
-    Guarded& exposed = buffers.emplace_back(remote, kLength);
-    Guarded& fetched = buffers.emplace_back(local, kLength);
+    Guarded& source = buffers.emplace_back(local, kLaneLength);
+    Guarded& exposed = buffers.emplace_back(remote, kLaneLength);
+    Guarded& fetched = buffers.emplace_back(local, kLaneLength);
     source.write(buffers.size());
     const Rank::Peer& peer = origin.connect(target.card(exposed));
     const auto before = perftest::bytes_so_far();
-    EXPECT_EQ(origin.wait(origin.put(peer, source.data(), kLength)), UCS_OK);
+    EXPECT_EQ(origin.wait(origin.put(peer, source.data(), kLaneLength)), UCS_OK);
     EXPECT_EQ(origin.wait(origin.flush(peer)), UCS_OK);
-    EXPECT_EQ(origin.wait(origin.get(peer, fetched.data(), kLength)), UCS_OK);
+    EXPECT_EQ(origin.wait(origin.get(peer, fetched.data(), kLaneLength)), UCS_OK);
     EXPECT_TRUE(exposed.holds(buffers.size()));
     EXPECT_TRUE(fetched.holds(buffers.size()));
     const auto bytes = perftest::bytes_since(before);
@@ -109,15 +109,15 @@ class Lanes : public testing::Test {
 TEST_F(Lanes, AListFromTheProgramNamesTheWireAsTheEnvironmentDoes) {
   Pair pair({{"TLS", kNamed}}, {{"TLS", kNamed}});
   pair.carried(Memory::host, Memory::host);  // with the messages that connect
-  EXPECT_EQ(pair.carried(Memory::cuda, Memory::host), 2 * kLength);
-  EXPECT_EQ(pair.carried(Memory::host, Memory::host), 2 * kLength);
+  EXPECT_EQ(pair.carried(Memory::cuda, Memory::host), 2 * kLaneLength);
+  EXPECT_EQ(pair.carried(Memory::host, Memory::host), 2 * kLaneLength);
 }
 
 TEST_F(Lanes, AListFromTheProgramOutranksTheEnvironment) {
   const ScopedEnvironment named("UCX_TLS", kNamed);
   Pair pair({{"TLS", "all"}}, {{"TLS", "all"}});
   EXPECT_EQ(pair.carried(Memory::host, Memory::host), 0);
-  EXPECT_EQ(pair.carried(Memory::cuda, Memory::cuda), 2 * kLength);
+  EXPECT_EQ(pair.carried(Memory::cuda, Memory::cuda), 2 * kLaneLength);
 }
 
 TEST_F(Lanes, NixlsSettingsBringAllButHostToHost) {
@@ -130,15 +130,15 @@ TEST_F(Lanes, NixlsSettingsBringAllButHostToHost) {
   for (const Memory local : {Memory::host, Memory::cuda, Memory::cuda_pool}) {
     for (const Memory remote : {Memory::host, Memory::cuda, Memory::cuda_vmm}) {
       const bool host_only = local == Memory::host && remote == Memory::host;
-      EXPECT_EQ(pair.carried(local, remote), host_only ? 0 : 2 * kLength)
+      EXPECT_EQ(pair.carried(local, remote), host_only ? 0 : 2 * kLaneLength)
           << name_of(local) << " and " << name_of(remote);
     }
   }
 }
 
 TEST_F(Lanes, ARankThatNamesTheWireMeetsOneThatHasMerelyLoadedIt) {
-  EXPECT_GE(Pair({{"TLS", kNamed}}, {}).carried(Memory::cuda, Memory::cuda), 2 * kLength);
-  EXPECT_GE(Pair({}, {{"TLS", kNamed}}).carried(Memory::cuda, Memory::cuda), 2 * kLength);
+  EXPECT_GE(Pair({{"TLS", kNamed}}, {}).carried(Memory::cuda, Memory::cuda), 2 * kLaneLength);
+  EXPECT_GE(Pair({}, {{"TLS", kNamed}}).carried(Memory::cuda, Memory::cuda), 2 * kLaneLength);
 }
 
 TEST_F(Lanes, AtomicsOnGpuMemoryReachTheWireAndThoseOnHostMemoryDoNot) {
@@ -162,7 +162,7 @@ TEST_F(Lanes, NoHostMemoryIsAskedOfTheWire) {
   const auto context = make_context({{"ALLOC_PRIO", "md:skua_shm,heap"}}, kOneSided);
   ucp_mem_map_params_t wanted{};
   wanted.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS;
-  wanted.length = kLength;
+  wanted.length = kLaneLength;
   wanted.flags = UCP_MEM_MAP_ALLOCATE;
   ucp_mem_h handle = nullptr;
   ASSERT_EQ(ucp_mem_map(context.get(), &wanted, &handle), UCS_OK);

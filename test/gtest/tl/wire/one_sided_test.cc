@@ -12,7 +12,7 @@ namespace {
 
 using enum RemoteRank::Verb;
 
-constexpr std::size_t kLength = kMiB + 3;
+constexpr std::size_t kRegionLength = kMiB + 3;
 
 // The bytes that this process has started on a route.
 std::uint64_t bytes_by(std::string_view route) {
@@ -76,8 +76,8 @@ class Target : public OneSided, public testing::WithParamInterface<const char*> 
 #endif
   }
 
-  RemoteRank other{memory(), kLength};
-  Guarded buffer{memory(), kLength};
+  RemoteRank other{memory(), kRegionLength};
+  Guarded buffer{memory(), kRegionLength};
   Rank own;
 };
 
@@ -91,7 +91,7 @@ TEST_P(Target, NeedNotProgressAndThenSleeps) {
   const long before = naps_of(other.pid());
   std::this_thread::sleep_for(300ms);
   EXPECT_LT(naps_of(other.pid()) - before, 30);
-  EXPECT_EQ(other.ask(own, {check, 2, kLength}), UCS_OK);
+  EXPECT_EQ(other.ask(own, {check, 2, kRegionLength}), UCS_OK);
 }
 
 TEST_P(Target, GetsTheMessagesThatCameWhileItWasAway) {
@@ -116,8 +116,8 @@ TEST_P(Target, AStaleKeyWritesNothingAndFailsEachKindOfFlush) {
   const Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
   ASSERT_EQ(other.ask(own, {renew}), UCS_OK);
-  const Guarded from_host(Memory::host, kLength);
-  for (const std::size_t length : {std::size_t{8}, std::size_t{3000}, kLength}) {
+  const Guarded from_host(Memory::host, kRegionLength);
+  for (const std::size_t length : {std::size_t{8}, std::size_t{3000}, kRegionLength}) {
     for (const Guarded* from : {&from_host, &std::as_const(buffer)}) {
       own.wait(own.put(peer, from->data(), length));
       EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR) << length;
@@ -140,8 +140,8 @@ TEST_P(Target, MemoryThatWasFreedUnderItsMappingTakesNoPut) {
   const Rank::Peer& peer = own.connect(large.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
   ASSERT_EQ(large.ask(own, {renew_under_mapping}), UCS_OK);
-  EXPECT_TRUE(
-      own.until([&] { return own.wait(own.put(peer, buffer.data(), kLength)) == UCS_ERR_INVALID_ADDR; }));
+  EXPECT_TRUE(own.until(
+      [&] { return own.wait(own.put(peer, buffer.data(), kRegionLength)) == UCS_ERR_INVALID_ADDR; }));
   EXPECT_EQ(large.ask(own, {is_blank}), UCS_OK);
   EXPECT_EQ(LogCapture::claim("the peer refused a put"), 1);
 }
@@ -151,7 +151,7 @@ TEST_P(Target, SendsFromAMappedBufferEndWhenTheReceiverIsKilled) {
   Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(own, peer, buffer, 1));
   std::vector<void*> requests;
-  while (requests.size() < 5) requests.push_back(own.send(peer, buffer.data(), kLength));
+  while (requests.size() < 5) requests.push_back(own.send(peer, buffer.data(), kRegionLength));
   own.until([] { return false; }, 50ms);
   other.signal(SIGKILL);
   void* probe = own.get(peer, buffer.data(), 8);
@@ -208,22 +208,22 @@ TEST_F(OneSided, AScatterGatherPutLandsEachBufferInItsPlace) {
 TEST_F(OneSided, AKeyEndsWithItsMappingThoughARendezvousHadRegisteredPartOfIt) {
   if (!on_shm()) GTEST_SKIP() << "a NIC fails the whole endpoint";
   const RankOptions with_atomics{.features = UCP_FEATURE_AMO64, .errors = UCP_ERR_HANDLING_MODE_NONE};
-  Guarded buffer(Memory::host, kLength);
-  Guarded exposed(Memory::host, kLength);
+  Guarded buffer(Memory::host, kRegionLength);
+  Guarded exposed(Memory::host, kRegionLength);
   Rank own(with_atomics);
   Rank target(with_atomics);
   own.companions = {&target};
   target.companions = {&own};
   exposed.write(1);
-  void* sending = target.send(target.connect(own.card(buffer)), exposed.data(), kLength / 2);
-  ASSERT_EQ(own.wait(own.receive(buffer.data(), kLength)), UCS_OK);
+  void* sending = target.send(target.connect(own.card(buffer)), exposed.data(), kRegionLength / 2);
+  ASSERT_EQ(own.wait(own.receive(buffer.data(), kRegionLength)), UCS_OK);
   ASSERT_EQ(target.wait(sending), UCS_OK);
   const Rank::Peer& peer = own.connect(target.card(exposed));
   ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
   target.card(buffer);  // UCP drops a region from its cache only as it looks for another
   target.unmap_all();
   buffer.write(2);
-  own.wait(own.put(peer, buffer.data(), kLength));
+  own.wait(own.put(peer, buffer.data(), kRegionLength));
   EXPECT_EQ(own.wait(own.flush(peer)), UCS_ERR_INVALID_ADDR);
   EXPECT_TRUE(exposed.holds(1));
   LogCapture::claim("the peer refused a put");
@@ -232,7 +232,7 @@ TEST_F(OneSided, AKeyEndsWithItsMappingThoughARendezvousHadRegisteredPartOfIt) {
 }
 
 TEST_F(OneSided, EndpointsThatComeAndGoLeaveNoDescriptors) {
-  RemoteRank other(Memory::host, kLength);
+  RemoteRank other(Memory::host, kRegionLength);
   const Guarded buffer(Memory::host, 100'000);
   Rank own;
   const auto descriptors = [&] {
@@ -280,7 +280,7 @@ class Routes : public OneSided {
     }
     return "several";
   }
-  static std::string route_between(Memory here, Memory there, std::size_t length = kLength) {
+  static std::string route_between(Memory here, Memory there, std::size_t length = kRegionLength) {
     RemoteRank other(there, length);
     Guarded buffer(here, length);
     buffer.write(7);
@@ -309,14 +309,14 @@ TEST_F(Routes, FollowTheTargetsMemory) {
 TEST_F(Routes, OneHostPoolServesAllInterfacesOfAWorker) {
   const ScopedEnvironment merely_loaded("UCX_TLS", "all");
   const ScopedEnvironment staged("UCX_SKUA_ROUTES", "staged");
-  RemoteRank other(Memory::cuda, kLength);
-  Guarded on_gpu(Memory::cuda, kLength);
-  Guarded on_host(Memory::host, kLength);
+  RemoteRank other(Memory::cuda, kRegionLength);
+  Guarded on_gpu(Memory::cuda, kRegionLength);
+  Guarded on_host(Memory::host, kRegionLength);
   Rank own({.errors = UCP_ERR_HANDLING_MODE_NONE});
   const Rank::Peer& peer = own.connect(other.card());
   const std::uint64_t before = bytes_by("staged");
   ASSERT_TRUE(works(own, peer, on_gpu, 1) && works(own, peer, on_host, 2));
-  ASSERT_EQ(bytes_by("staged") - before, 4 * kLength);
+  ASSERT_EQ(bytes_by("staged") - before, 4 * kRegionLength);
   const auto is_pool = [](const std::filesystem::path& fd) {
     std::error_code closed;
     return read_symlink(fd, closed).string().find("skua-pool") != std::string::npos;
@@ -325,7 +325,7 @@ TEST_F(Routes, OneHostPoolServesAllInterfacesOfAWorker) {
 }
 
 TEST_F(Routes, GpusAreMatchedByIdentityAndStageWithoutPeerAccess) {
-  Guarded buffer(Memory::cuda, kLength);
+  Guarded buffer(Memory::cuda, kRegionLength);
   const ScopedEnvironment isolated("SKUA_SIM_NO_PEER_ACCESS", "all");
   sim->settings().no_peer_access = UINT32_MAX;
   EXPECT_EQ(route_between(Memory::cuda, Memory::cuda), "ipc");
@@ -397,10 +397,10 @@ TEST_F(Routes, ALongRequestStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
 }
 
 TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
-  Guarded buffer(Memory::cuda, kLength);
+  Guarded buffer(Memory::cuda, kRegionLength);
   Rank own;
   for (const bool dies : {false, true}) {
-    RemoteRank other(Memory::cuda, kLength);
+    RemoteRank other(Memory::cuda, kRegionLength);
     ASSERT_TRUE(works(own, own.connect(other.card()), buffer, 1));
     ASSERT_EQ(sim->live("import"), 1);
     dies ? other.signal(SIGKILL) : other.tell({renew_under_mapping});
@@ -421,15 +421,15 @@ TEST_F(Routes, TheCacheOfMappingsIsBounded) {
 }
 
 TEST_F(Routes, APeerThatLeavesWhileOurKernelRunsBlocksNoProgress) {
-  Guarded buffer(Memory::cuda, kLength);
+  Guarded buffer(Memory::cuda, kRegionLength);
   Rank own;
   const Card card = own.card(buffer);
   const long pinned = sim->live("pinned");
   {
-    RemoteRank other(Memory::host, kLength);
+    RemoteRank other(Memory::host, kRegionLength);
     other.card();
     ASSERT_EQ(other.ask(own, {.verb = connect, .card = card}), UCS_OK);
-    ASSERT_EQ(other.ask(own, {scatter, 1, kLength}), UCS_OK);
+    ASSERT_EQ(other.ask(own, {scatter, 1, kRegionLength}), UCS_OK);
     ASSERT_GT(sim->live("pinned"), pinned);
     sim->run_kernel(true);
   }

@@ -13,7 +13,7 @@ namespace {
 
 using enum RemoteRank::Verb;
 
-constexpr std::size_t kLength = 3 * kMiB + 1;
+constexpr std::size_t kPeerLength = 3 * kMiB + 1;
 constexpr int kNoOtherUser = 77;
 
 // The parameter: whether the buffers are of a kind that every wire stages.
@@ -26,11 +26,12 @@ class Peers : public testing::TestWithParam<bool> {
   // Puts a pattern and gets it back, which needs nothing of the other side but its worker.
   testing::AssertionResult works(const Rank::Peer& peer) {
     buffer.write(++seed);
-    if (own.wait(own.put(peer, buffer.data(), kLength)) != UCS_OK || own.wait(own.flush(peer)) != UCS_OK) {
+    if (own.wait(own.put(peer, buffer.data(), kPeerLength)) != UCS_OK ||
+        own.wait(own.flush(peer)) != UCS_OK) {
       return testing::AssertionFailure() << "the put failed";
     }
     buffer.clear();
-    if (own.wait(own.get(peer, buffer.data(), kLength)) != UCS_OK)
+    if (own.wait(own.get(peer, buffer.data(), kPeerLength)) != UCS_OK)
       return testing::AssertionFailure() << "the get failed";
     return buffer.holds(seed);
   }
@@ -39,15 +40,15 @@ class Peers : public testing::TestWithParam<bool> {
   void expect_loss(Rank::Peer& peer) {
     EXPECT_TRUE(own.until([&] { return peer.failure != UCS_OK; }));
     own.close(peer);
-    RemoteRank restarted(memory, kLength);
+    RemoteRank restarted(memory, kPeerLength);
     EXPECT_TRUE(works(own.connect(restarted.card())));
     LogCapture::claim(wire_name());
   }
 
   LogCapture log;
   Memory memory = GetParam() ? staged_memory() : gpu_memory();
-  RemoteRank other{memory, kLength};
-  Guarded buffer{memory, kLength};
+  RemoteRank other{memory, kPeerLength};
+  Guarded buffer{memory, kPeerLength};
   Rank own;
   std::uint64_t seed = 0;
 };
@@ -64,14 +65,14 @@ TEST_P(Peers, ATargetWithoutAnEndpointServesFromUcpWorkerWait) {
 TEST_P(Peers, KilledBeforeTheFirstTransfer) {
   Rank::Peer& peer = own.connect(other.card());
   other.signal(SIGKILL);
-  EXPECT_TRUE(is_error(own.wait(own.get(peer, buffer.data(), kLength))));
+  EXPECT_TRUE(is_error(own.wait(own.get(peer, buffer.data(), kPeerLength))));
   expect_loss(peer);
 }
 
 TEST_P(Peers, KilledWhileConnecting) {
   Rank::Peer& peer = own.connect(other.card());
   other.signal(SIGSTOP);
-  void* request = own.get(peer, buffer.data(), kLength);
+  void* request = own.get(peer, buffer.data(), kPeerLength);
   ASSERT_EQ(own.wait(request, 50ms), UCS_INPROGRESS);
   other.signal(SIGKILL);
   EXPECT_TRUE(is_error(own.wait(request)));
@@ -81,8 +82,8 @@ TEST_P(Peers, KilledWhileConnecting) {
 TEST_P(Peers, KilledDuringTransfers) {
   Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(peer));
-  std::vector<void*> requests{own.send(peer, buffer.data(), kLength)};
-  while (requests.size() < 40) requests.push_back(own.put(peer, buffer.data(), kLength));
+  std::vector<void*> requests{own.send(peer, buffer.data(), kPeerLength)};
+  while (requests.size() < 40) requests.push_back(own.put(peer, buffer.data(), kPeerLength));
   requests.push_back(own.flush(peer));
   for (int i = 0; i < 100; ++i) own.progress();
   other.signal(SIGKILL);
@@ -103,18 +104,18 @@ TEST_P(Peers, KilledAfterATransferWhileItsChildLivesOn) {
   if (!on_shm()) return;  // the kernel keeps a process's queue pairs for as long as a child of it lives
   other.signal(SIGKILL);
   own.until([] { return false; }, 50ms);
-  if (peer.failure == UCS_OK) own.wait(own.get(peer, buffer.data(), kLength));
+  if (peer.failure == UCS_OK) own.wait(own.get(peer, buffer.data(), kPeerLength));
   expect_loss(peer);
 }
 
 TEST_P(Peers, ASenderThatDiesFailsTheReceive) {
   Rank::Peer& peer = own.connect(other.card());
   ASSERT_EQ(other.ask(own, {.verb = connect, .card = own.card(buffer)}), UCS_OK);
-  other.tell({.verb = send, .length = kLength});
+  other.tell({.verb = send, .length = kPeerLength});
   ucp_tag_recv_info_t announced{};
   ASSERT_TRUE(own.until([&] { return ucp_tag_probe_nb(own.worker, 0, 0, 0, &announced) != nullptr; }));
   other.signal(SIGKILL);
-  EXPECT_TRUE(is_error(own.wait(own.receive(buffer.data(), kLength))));
+  EXPECT_TRUE(is_error(own.wait(own.receive(buffer.data(), kPeerLength))));
   own.close(peer);
   LogCapture::claim(wire_name());
 }
@@ -122,17 +123,17 @@ TEST_P(Peers, ASenderThatDiesFailsTheReceive) {
 TEST_P(Peers, AStoppedReceiverIsNoFailureAndHoldsUpNobodyElse) {
   const Rank::Peer& peer = own.connect(other.card());
   ASSERT_TRUE(works(peer));
-  Guarded source(memory, kLength);
+  Guarded source(memory, kPeerLength);
   source.write(77);
   other.signal(SIGSTOP);
   std::vector<void*> requests;
-  while (requests.size() < 12) requests.push_back(own.put(peer, source.data(), kLength));
+  while (requests.size() < 12) requests.push_back(own.put(peer, source.data(), kPeerLength));
   requests.push_back(own.flush(peer));
-  RemoteRank third(memory, kLength);
+  RemoteRank third(memory, kPeerLength);
   EXPECT_TRUE(works(own.connect(third.card())));
   other.signal(SIGCONT);
   for (void* request : requests) EXPECT_EQ(own.wait(request), UCS_OK);
-  EXPECT_EQ(other.ask(own, {check, 77, kLength}), UCS_OK);
+  EXPECT_EQ(other.ask(own, {check, 77, kPeerLength}), UCS_OK);
   LogCapture::claim(wire_name());
 }
 
@@ -141,7 +142,7 @@ TEST_P(Peers, AnEndpointClosesWithOperationsInFlight) {
     Rank::Peer& peer = own.connect(other.card());
     ASSERT_TRUE(works(peer));
     std::vector<void*> requests;
-    while (requests.size() < 8) requests.push_back(own.get(peer, buffer.data(), kLength));
+    while (requests.size() < 8) requests.push_back(own.get(peer, buffer.data(), kPeerLength));
     own.progress();
     EXPECT_EQ(own.close(peer, by_force), UCS_OK);
     for (void* request : requests) {
@@ -153,18 +154,18 @@ TEST_P(Peers, AnEndpointClosesWithOperationsInFlight) {
 
 TEST_P(Peers, BothSidesConnectAndSendAtOnce) {
   other.card();
-  other.tell({write, 5, kLength});
+  other.tell({write, 5, kPeerLength});
   other.tell({.verb = connect, .card = own.card(buffer)});
-  other.tell({.verb = send, .length = kLength});
-  other.tell({.verb = receive, .length = kLength});
-  Guarded source(memory, kLength);
+  other.tell({.verb = send, .length = kPeerLength});
+  other.tell({.verb = receive, .length = kPeerLength});
+  Guarded source(memory, kPeerLength);
   source.write(6);
-  void* sending = own.send(own.connect(other.card()), source.data(), kLength);
-  EXPECT_EQ(own.wait(own.receive(buffer.data(), kLength)), UCS_OK);
+  void* sending = own.send(own.connect(other.card()), source.data(), kPeerLength);
+  EXPECT_EQ(own.wait(own.receive(buffer.data(), kPeerLength)), UCS_OK);
   EXPECT_EQ(own.wait(sending), UCS_OK);
   for (int i = 0; i < 4; ++i) EXPECT_EQ(other.outcome(own), UCS_OK);
   EXPECT_TRUE(buffer.holds(5));
-  EXPECT_EQ(other.ask(own, {check, 6, kLength}), UCS_OK);
+  EXPECT_EQ(other.ask(own, {check, 6, kPeerLength}), UCS_OK);
 }
 
 INSTANTIATE_TEST_SUITE_P(, Peers, testing::Bool(),
@@ -177,13 +178,13 @@ TEST_P(NoRoute, ARendezvousFailsAtBothEndsWithTheCause) {
   const bool sender_lacks_it = GetParam();
   const LogCapture log;
   const ScopedEnvironment routes("UCX_SKUA_ROUTES", "dmabuf,peermem");
-  Guarded source(sender_lacks_it ? staged_memory() : Memory::host, kLength);
-  Guarded target(sender_lacks_it ? Memory::host : staged_memory(), kLength);
+  Guarded source(sender_lacks_it ? staged_memory() : Memory::host, kPeerLength);
+  Guarded target(sender_lacks_it ? Memory::host : staged_memory(), kPeerLength);
   Rank sender;
   Rank receiver;
   sender.companions = {&receiver};
-  void* sending = sender.send(sender.connect(receiver.card(target)), source.data(), kLength);
-  EXPECT_EQ(sender.wait(receiver.receive(target.data(), kLength)), UCS_ERR_UNSUPPORTED);
+  void* sending = sender.send(sender.connect(receiver.card(target)), source.data(), kPeerLength);
+  EXPECT_EQ(sender.wait(receiver.receive(target.data(), kPeerLength)), UCS_ERR_UNSUPPORTED);
   EXPECT_EQ(sender.wait(sending), UCS_ERR_UNSUPPORTED);
   EXPECT_GE(LogCapture::claim("UCX_SKUA_ROUTES leaves out staged"), 2);
   LogCapture::claim("no live registration");  // what a second NIC asks for after the first has failed
