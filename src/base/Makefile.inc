@@ -15,6 +15,7 @@ libskuacore_la_SOURCES += \
 	src/base/settings.cc src/base/settings.h \
 	src/base/shared_memory.cc src/base/shared_memory.h \
 	src/base/ucx/abi.h \
+	src/base/ucx/async_handler.cc src/base/ucx/async_handler.h \
 	src/base/ucx/boundary.cc src/base/ucx/boundary.h \
 	src/base/ucx/deferred_calls.cc src/base/ucx/deferred_calls.h \
 	src/base/ucx/unmap_events.cc src/base/ucx/unmap_events.h \

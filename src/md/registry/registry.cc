@@ -1,7 +1,5 @@
 #include "md/registry/registry.h"
 
-#include <sys/timerfd.h>
-#include <ucs/async/async_fwd.h>
 #include <uct/api/uct.h>
 
 #include <algorithm>
@@ -18,7 +16,7 @@ namespace {
 
 constexpr std::size_t kMaxStaleBindings = 8;  // of one registration
 constexpr unsigned kMaxNarrowTries = 8;
-constexpr long kExportSweepNanoseconds = 250'000'000;
+constexpr std::chrono::milliseconds kExportSweepInterval{250};
 
 // A peer that holds a lease for longer has stopped or died. If it goes on, its operation fails.
 constexpr std::chrono::milliseconds kPatienceWithPeers{250};
@@ -69,11 +67,9 @@ Registry::Registry(Settings settings, Nic* nic, CacheLimits limits)
 }
 
 Registry::~Registry() {
-  // A child shares its parent's set of descriptors that UCX waits on, and its directory.
-  if (!process_.inherited()) {
-    if (timer_) ucs_async_remove_handler(timer_.get(), 1);
-    while (!live_.empty()) remove(live_.back().get(), true);
-  }
+  sweeper_.reset();
+  // A child shares its parent's directory.
+  while (!process_.inherited() && !live_.empty()) remove(live_.back().get(), true);
   const std::lock_guard lock(registries().mutex);
   std::erase(registries().all, this);
   if (exports_ && !process_.inherited()) exports_->drop_regions({0, UINTPTR_MAX}, false);
@@ -371,21 +367,9 @@ void Registry::announce_downgrade(Binding& binding) {
 
 // A registration or a peer's mapping keeps GPU memory alive after the application has freed it.
 void Registry::start_sweeping() {
-  if (timer_ || sweep_seconds_ == 0) return;
-  const auto tick = [](int fd, ucs_event_set_types_t /*events*/, void* registry) {
-    std::uint64_t expirations = 0;
-    if (read(fd, &expirations, sizeof expirations) < 0) return;
-    ucx::guarded([&] { static_cast<Registry*>(registry)->sweep(); });
-  };
-  const timespec interval =
-      nic_ != nullptr ? timespec{sweep_seconds_, 0} : timespec{0, kExportSweepNanoseconds};
-  const itimerspec period{interval, interval};
-  FileDescriptor timer(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
-  if (timer && timerfd_settime(timer.get(), 0, &period, nullptr) == 0 &&
-      ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD_SPINLOCK, timer.get(), UCS_EVENT_SET_EVREAD, tick,
-                                  this, nullptr) == UCS_OK) {
-    timer_ = std::move(timer);
-  }
+  if (sweeper_ || sweep_seconds_ == 0) return;
+  const auto interval = nic_ != nullptr ? std::chrono::seconds(sweep_seconds_) : kExportSweepInterval;
+  if (!sweeper_.emplace().start(interval, [this] { sweep(); })) sweeper_.reset();
 }
 
 }  // namespace skua::md

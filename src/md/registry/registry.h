@@ -10,9 +10,9 @@
 #include <vector>
 
 #include "base/counters.h"
-#include "base/file_descriptor.h"
 #include "base/fork.h"
 #include "base/settings.h"
+#include "base/ucx/async_handler.h"
 #include "md/registry/binding.h"
 #include "md/registry/exports.h"
 #include "md/registry/idle_cache.h"
@@ -115,7 +115,7 @@ class Registry {
   std::vector<std::unique_ptr<Registration>> live_;
   std::unordered_map<std::uint64_t, std::shared_ptr<Binding>> by_token_;
   std::optional<Exports> exports_;  // never replaced
-  FileDescriptor timer_;
+  std::optional<ucx::AsyncTimer> sweeper_;
   ProcessMark process_;
 };
 

@@ -3,8 +3,7 @@
 #include <atomic>
 #include <mutex>
 
-#include "base/file_descriptor.h"
-#include "base/fork.h"
+#include "base/ucx/async_handler.h"
 
 namespace skua::tl::copy {
 
@@ -15,9 +14,6 @@ class StockPeerWatch {
  public:
   // `vendor` is null where there is nothing to watch.
   explicit StockPeerWatch(const char* vendor) : vendor_(vendor) {}
-  StockPeerWatch(const StockPeerWatch&) = delete;
-  StockPeerWatch& operator=(const StockPeerWatch&) = delete;
-  ~StockPeerWatch();
 
   void on_protocol_choice();
   void on_skua_peer() { settled_ = true; }
@@ -37,8 +33,7 @@ class StockPeerWatch {
   unsigned seconds_ = 0;
   std::atomic<bool> settled_ = false;
   std::once_flag started_;
-  FileDescriptor timer_;
-  ProcessMark mark_;
+  ucx::AsyncTimer timer_;  // the last, so that it ends first
 };
 
 }  // namespace skua::tl::copy

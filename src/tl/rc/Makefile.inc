@@ -10,7 +10,6 @@ libuct_skuarc_la_SOURCES = \
 	src/base/verbs/options.cc src/base/verbs/options.h \
 	src/base/verbs/port.cc src/base/verbs/port.h \
 	src/base/verbs/queue_pair.cc src/base/verbs/queue_pair.h \
-	src/tl/rc/async_handler.cc src/tl/rc/async_handler.h \
 	src/tl/rc/buffers.cc src/tl/rc/buffers.h \
 	src/tl/rc/channel.cc src/tl/rc/channel.h \
 	src/tl/rc/chunk_keys.cc src/tl/rc/chunk_keys.h \

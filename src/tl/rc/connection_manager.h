@@ -194,7 +194,7 @@ class ConnectionManager {
   Clock::time_point last_end_ = Clock::time_point::min();
   Clock::duration timer_period_{0};
 
-  std::unique_ptr<AsyncHandler> on_timer_ = std::make_unique<AsyncHandler>();
+  std::unique_ptr<ucx::AsyncHandler> on_timer_ = std::make_unique<ucx::AsyncHandler>();
 };
 
 }  // namespace skua::rc

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
+#include "base/ucx/async_handler.h"
 #include "base/verbs/device.h"
-#include "tl/rc/async_handler.h"
 #include "tl/rc/memory.h"
 
 namespace skua::rc {
@@ -50,7 +50,7 @@ class Device final : public verbs::Device, public std::enable_shared_from_this<D
   double pci_bandwidth_ = 0;
   std::mutex mutex_;
   std::vector<EventListener*> listeners_;
-  AsyncHandler events_;
+  ucx::AsyncHandler events_;
 };
 
 }  // namespace skua::rc

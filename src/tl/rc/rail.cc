@@ -14,7 +14,7 @@ Result<> Rail::start(Handlers handlers) {
   SKUA_TRY(datagrams_.open(*device_));
   address_ = {{port_.address()}, datagrams_.number()};
   device_->add_listener(*this);
-  reader_ = std::make_unique<AsyncHandler>();
+  reader_ = std::make_unique<ucx::AsyncHandler>();
   return reader_->start(datagrams_.fd(), handlers_.on_datagram);
 }
 

@@ -71,7 +71,7 @@ class Rail final : EventListener {
   Datagrams datagrams_{port_};
   std::map<verbs::Path, Neighbour> neighbours_;  // one for each of the peers' ports, whatever their ranks
   Handlers handlers_;
-  std::unique_ptr<AsyncHandler> reader_;
+  std::unique_ptr<ucx::AsyncHandler> reader_;
 };
 
 }  // namespace skua::rc

@@ -1,10 +1,11 @@
-#include "tl/rc/async_handler.h"
+#include "base/ucx/async_handler.h"
 
+#include <sys/timerfd.h>
 #include <ucs/async/async_fwd.h>
 
 #include "base/ucx/boundary.h"
 
-namespace skua::rc {
+namespace skua::ucx {
 
 // A forked child shares the thread's epoll set with its parent.
 AsyncHandler::~AsyncHandler() {
@@ -16,7 +17,7 @@ Result<> AsyncHandler::start(int fd, std::function<void()> handle) {
   handle_ = std::move(handle);
   const auto call = [](int /*fd*/, ucs_event_set_types_t /*events*/, void* self) {
     auto& handler = *static_cast<AsyncHandler*>(self);
-    ucx::guarded(handler.handle_);
+    guarded(handler.handle_);
     handler.called_.store(true, std::memory_order_release);
   };
   const ucs_status_t status = ucs_async_set_event_handler(UCS_ASYNC_MODE_THREAD_SPINLOCK, fd,
@@ -26,4 +27,17 @@ Result<> AsyncHandler::start(int fd, std::function<void()> handle) {
   return {};
 }
 
-}  // namespace skua::rc
+Result<> AsyncTimer::start(std::chrono::milliseconds interval, std::function<void()> tick) {
+  timer_ = FileDescriptor(timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC));
+  if (!timer_) return system_failure("timerfd_create", errno);
+  const timespec period{interval.count() / 1000, interval.count() % 1000 * 1'000'000};
+  const itimerspec schedule{period, period};
+  if (timerfd_settime(timer_.get(), 0, &schedule, nullptr) != 0)
+    return system_failure("timerfd_settime", errno);
+  return handler_.start(timer_.get(), [fd = timer_.get(), tick = std::move(tick)] {
+    std::uint64_t expirations = 0;
+    if (read(fd, &expirations, sizeof expirations) > 0) tick();
+  });
+}
+
+}  // namespace skua::ucx

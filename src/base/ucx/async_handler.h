@@ -1,12 +1,14 @@
 #pragma once
 
 #include <atomic>
+#include <chrono>
 #include <functional>
 
+#include "base/file_descriptor.h"
 #include "base/fork.h"
 #include "base/result.h"
 
-namespace skua::rc {
+namespace skua::ucx {
 
 // Runs a function on UCX's asynchronous thread while a descriptor is readable. The destructor waits for a
 // call that is under way, so its caller must hold no lock that the function takes.
@@ -27,4 +29,14 @@ class AsyncHandler {
   std::atomic<bool> called_ = false;
 };
 
-}  // namespace skua::rc
+// The same, at each interval.
+class AsyncTimer {
+ public:
+  Result<> start(std::chrono::milliseconds interval, std::function<void()> tick);
+
+ private:
+  FileDescriptor timer_;
+  AsyncHandler handler_;
+};
+
+}  // namespace skua::ucx
