@@ -37,7 +37,7 @@ constexpr Named kStrategies[] = {
     {"no watch", {.max_watched_bytes = 0}},
     {"no kernel", {.kernel = false}},
     {"events", {.flag = false}},
-    {"no burst words", {.words_in_bursts = false}},
+    {"shared fences", {.shares_fences = true}},
 };
 
 struct Shared {

@@ -7,6 +7,7 @@
 #include "md/cuda/queue.h"
 #include "md/cuda/stall_watch.h"
 #include "md/cuda/stream.h"
+#include "md/gpu/queueing_delay.h"
 
 namespace skua::md::cuda {
 namespace {
@@ -16,6 +17,8 @@ using Clock = std::chrono::steady_clock;
 constexpr std::size_t kMaxWords = 254;  // a call takes fewer than 256 operations, and the last is the flag
 constexpr std::size_t kMostTimedWords = 32;  // more may take as long as a stall
 constexpr unsigned kBatchesUntilAlone = 4;   // the first copy of a burst looks like a lone one
+// Stream writes in a burst that take longer than this on average wait for other processes' fences.
+constexpr std::chrono::microseconds kSlowFences{18};
 constexpr std::size_t kRowAlignment = 64;
 constexpr std::size_t kRowBytesPerBatch = std::size_t{32} << 10;
 constexpr std::size_t kRowsAreQuicker = std::size_t{12} << 10;  // from here, even on a GPU of one's own
@@ -73,6 +76,8 @@ class Queue final : public CopyQueue {
   unsigned lone_batches_ = kBatchesUntilAlone;  // in a row
   StallWatch plain_stalls_;
   StallWatch word_stalls_;
+  QueueingDelay fences_;
+  bool takes_words_ = true;  // the batch that is being started
   std::optional<Timing> timing_;
   std::optional<Error> broken_;
 };
@@ -122,6 +127,7 @@ Result<> Queue::start(std::span<const Copy> copies) {
   const bool lone = stream_.in_flight() == 0 && copies.size() == 1;
   lone_batches_ = lone ? std::min(lone_batches_ + 1, kBatchesUntilAlone) : 0;
   if (lone && copies[0].length <= strategy_.max_watched_bytes) return stream_.start_watched(copies[0]);
+  takes_words_ = is_alone() || !strategy_.shares_fences || fences_.expected() == Clock::duration();
   const Ways ways = choose_ways(copies);
   std::size_t row_space = ways.rows ? kRowBytesPerBatch : 0;
   Batch batch;
@@ -148,7 +154,7 @@ Result<> Queue::start(std::span<const Copy> copies) {
 
 // Each stream write brings a fence of 0.75 us, so in a long batch only a single word beats the batch call.
 bool Queue::fits_words(const Copy& copy, std::size_t copies) const {
-  if (!strategy_.words_in_bursts && !is_alone()) return false;
+  if (!takes_words_) return false;
   const bool few_words =
       copies <= strategy_.max_row_copies || (copy.length <= 8 && copy.device % copy.length == 0);
   return copy.length <= strategy_.max_word_bytes && (copy.device | copy.length) % 4 == 0 && few_words;
@@ -230,6 +236,8 @@ Result<std::uint64_t> Queue::finished() {
     timing_->unfinished_after = now - timing_->start;
   } else if (timing_) {
     timing_->watch->copy_took(timing_->unfinished_after);
+    if (timing_->watch == &word_stalls_ && !is_alone())
+      fences_.record(timing_->unfinished_after - kSlowFences + QueueingDelay::kNegligible, now);
     timing_.reset();
   }
   return stream_.finished();

@@ -21,8 +21,8 @@ struct Strategy {
   bool flag = true;                    // a batch ends in a stream write to pinned memory, not in an event,
   std::size_t most_flag_bytes = std::size_t{256}
                                 << 10;  // unless it is in a burst, or so long that more follows
-  bool words_in_bursts = true;          // the fences of several processes' stream writes wait for each other
-  bool kernel = true;                   // many small copies share one launch
+  bool shares_fences = false;  // with other processes; while they are slow, a burst has no stream writes
+  bool kernel = true;          // many small copies share one launch
 };
 
 // Between the host and a GPU.

@@ -403,7 +403,7 @@ Result<std::unique_ptr<PinnedRange>> CudaRuntime::register_host(const Allocation
 Result<std::unique_ptr<CopyQueue>> CudaRuntime::create_queue(const Allocation& user, Direction direction) {
   const auto resources = resources_for(user);
   SKUA_TRY(resources);
-  Strategy strategy{.words_in_bursts = devices()[user.device].is_time_sliced,
+  Strategy strategy{.shares_fences = !devices()[user.device].is_time_sliced,
                     .kernel = may_load_kernel_ && (user.context & kMigrates) == 0};
   if ((user.context & kNoStreamWrites) != 0) strategy.max_word_bytes = 0;
   return cuda::create_queue(*resources, direction, strategy);

@@ -69,7 +69,8 @@ struct CopyScheduler::Lane {
   bool serves(const Allocation& user) const {
     return destination.context == user.context && destination.runtime == user.runtime;
   }
-  bool is_idle() const { return waiting.empty() && running.empty() && suspects.empty(); }
+  bool has_unstarted() const { return !waiting.empty() || !suspects.empty(); }
+  bool is_idle() const { return running.empty() && !has_unstarted(); }
   bool takes_probes() const { return queue != nullptr && queue->takes_probes(); }
   bool is_probing() const { return timing && timing->is_of_probe; }
   void record_wait(Clock::time_point now) {
@@ -138,6 +139,7 @@ bool CopyScheduler::add_within_gpus(CopyJob& job, const Allocation& destination,
 
 void CopyScheduler::enqueue(Lane& lane, CopyJob& job) {
   ++unfinished_;
+  has_unstarted_ = true;
   job.round_ = lane.last_added = round_;
   lane.waiting.push(job);
   lane.waiting_bytes += job.copy.length;
@@ -168,9 +170,10 @@ CopyScheduler::Lane* CopyScheduler::lane_for(Kind kind, const Allocation& destin
 }
 
 void CopyScheduler::submit(bool gather) {
-  if (!busy()) return;
+  if (!has_unstarted_) return;
   const std::lock_guard lock(mutex_);
   for (const auto& lane : lanes_) submit(*lane, gather);
+  has_unstarted_ = std::ranges::any_of(lanes_, &Lane::has_unstarted);
   ++round_;
 }
 
@@ -244,7 +247,10 @@ void CopyScheduler::submit_batch(Lane& lane, Queue<CopyJob>& from, std::size_t m
 Queue<CopyJob> CopyScheduler::collect() {
   if (!busy() && !probing_) return {};
   const std::lock_guard lock(mutex_);
-  for (const auto& lane : lanes_) poll(*lane);
+  for (const auto& lane : lanes_) {
+    poll(*lane);
+    has_unstarted_ |= lane->has_unstarted();
+  }
   probing_ = probing_ && std::ranges::any_of(lanes_, &Lane::is_probing);
   unfinished_ -= finished_.size();
   return std::exchange(finished_, {});
@@ -324,17 +330,19 @@ std::chrono::nanoseconds CopyScheduler::extra_delay_within(const Allocation& use
   return std::max(within - staging, Clock::duration());
 }
 
-void CopyScheduler::add_detour(const Allocation& user, std::chrono::nanoseconds extra) {
+void CopyScheduler::add_detour(const Allocation& user, std::chrono::nanoseconds extra, bool is_time_sliced) {
   const std::lock_guard lock(mutex_);
   for (const auto& lane : lanes_) {
     if (lane->kind != Kind::within_gpus || !lane->serves(user)) continue;
     lane->delay.add_detour(extra);
-    if (lane->takes_probes() && lane->is_idle() && lane->submitted == lane->finished) probe(*lane);
+    if (lane->takes_probes() && lane->is_idle() && lane->submitted == lane->finished &&
+        lane->delay.wants_probe(Clock::now(), is_time_sliced)) {
+      probe(*lane);
+    }
   }
 }
 
 void CopyScheduler::probe(Lane& lane) {
-  if (!lane.delay.wants_probe(Clock::now())) return;
   if (!lane.queue->submit_probe()) return;
   const Clock::time_point now = Clock::now();
   lane.timing = {now, now, true};

@@ -69,7 +69,7 @@ class CopyScheduler {
   std::chrono::nanoseconds extra_delay_within(const Allocation& user) const;
 
   // Staging has taken `extra` more than such a copy would on a free GPU.
-  void add_detour(const Allocation& user, std::chrono::nanoseconds extra);
+  void add_detour(const Allocation& user, std::chrono::nanoseconds extra, bool is_time_sliced);
 
   // Has every scheduler of the process notice its finished copies, so that their leases come back. Any
   // thread may call.
@@ -92,6 +92,7 @@ class CopyScheduler {
   std::vector<std::unique_ptr<Lane>> lanes_;
   Queue<CopyJob> finished_;
   std::size_t unfinished_ = 0;
+  bool has_unstarted_ = false;
   bool probing_ = false;
   std::uint64_t round_ = 0;
   std::vector<Copy> batch_;

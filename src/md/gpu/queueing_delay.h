@@ -22,6 +22,9 @@ class QueueingDelay {
   explicit QueueingDelay(bool has_detour) : has_detour_(has_detour) {}
 
   void record(Clock::duration waited, Clock::time_point now) {
+    // The usual case, on the way of each lone copy.
+    quick_in_a_row_ = waited < kNegligible ? quick_in_a_row_ + 1 : 0;
+    if (quick_in_a_row_ > samples_.size()) return;
     // While a new measurement is wanted, each quick batch earns another try.
     const bool tries_again = waited < kNegligible && (expected(now) == Clock::duration() || wants_probe(now));
     const bool heeds_one = has_detour_ && waited >= (is_doubtful_ ? kNegligible : kLongWait);
@@ -48,10 +51,11 @@ class QueueingDelay {
 
   // For a queue that takes probes, which no transfer waits for: the last measurement holds until the next.
   Clock::duration measured() const { return delay_; }
-  bool wants_probe(Clock::time_point now) const {
-    return has_detour_ && delay_ != Clock::duration() &&
-           (is_doubtful_ || detours_ >= std::min<Clock::duration>(detour_budget_, kDetoursBetweenProbes) ||
-            now >= measured_at_ + kTimeBetweenProbes);
+  // Where processes take turns, a probe's time slice holds up the others' short copies, so they are rarer.
+  bool wants_probe(Clock::time_point now, bool is_time_sliced = false) const {
+    if (!has_detour_ || delay_ == Clock::duration()) return false;
+    if (is_doubtful_ || expected(now) == Clock::duration()) return true;
+    return !is_time_sliced && (detours_ >= kDetoursBetweenProbes || now >= measured_at_ + kTimeBetweenProbes);
   }
 
   // For others: zero when it is old or has cost much, so that a batch is sent to take a new one.
@@ -73,6 +77,7 @@ class QueueingDelay {
   bool is_doubtful_ = false;  // the delay rests on too few batches to show in the mean
   std::array<Clock::duration, 8> samples_{};
   std::size_t next_ = 0;
+  std::size_t quick_in_a_row_ = 0;
   Clock::duration delay_{};
   Clock::duration detours_{};
   Clock::duration detour_budget_{};

@@ -8,43 +8,51 @@ namespace {
 
 // Measured on an H100 and an H200 with PCIe 5, in nanoseconds. Staging and relay make two copies each.
 constexpr double kOneCopy = 12'000;
-constexpr double kStagingPerTransfer = 2000;
 constexpr double kStagingAlone = 18'000;
+constexpr double kStagingPerTransfer = 500;
+constexpr double kStagingPerByte = 0.03;
 constexpr double kChangeOfContext = 140'000;
+
+// This side's copies are most of a staged burst. The rest is the other side's first or last.
+constexpr double kPipelineFactor = 1.25;
+
+// With eight ranks on one link. Short copies that take longer have met a stall, which staging learns to
+// avoid.
+constexpr double kMostStagingPerByte = 0.4;
 
 // A relay's copies go in batches of this size. Each waits, and so does the other side's copy of the last.
 constexpr double kRelayBatchBytes = 16 << 20;
 
-// Where ipc waits, so does stock UCX. Staging can only lose to it, so it must promise to be far quicker.
-constexpr double kMarginOverIpc = 2;
-
 // A process that stages much keeps its time slice, and so lengthens the others' wait.
-constexpr double kMostSlicedDelay = 700'000;
+constexpr double kMostSlicedDelay = 1'100'000;
 
 // Copy engines neither wait for a time slice nor queue behind kernels.
-bool staging_beats(Path path, const Load& load) {
-  const auto bytes = static_cast<double>(load.bytes);
+double staged_time(const Load& load) {
+  const double together = 2 * kOneCopy + kStagingPerTransfer * static_cast<double>(load.transfers);
+  const double per_byte =
+      std::clamp(kPipelineFactor * load.staging_cost, kStagingPerByte, kMostStagingPerByte);
+  return (load.transfers == 1 ? kStagingAlone : together) + per_byte * static_cast<double>(load.bytes);
+}
+
+double time_within_gpus(Path path, const Load& load) {
   const auto delay = static_cast<double>(load.extra_delay.count());
-  const auto overhead = static_cast<double>(staging_overhead(load.transfers).count());
-  if (path == Path::ipc) {
-    return overhead + kMarginOverIpc * bytes / load.staging_rate <
-           kOneCopy + (load.is_time_sliced ? std::min(delay, kMostSlicedDelay) : delay);
-  }
-  const double batch = kOneCopy + std::max(delay, load.is_time_sliced ? kChangeOfContext : 0);
-  return overhead + bytes / load.staging_rate < (1 + std::ceil(bytes / kRelayBatchBytes)) * batch;
+  if (path == Path::ipc) return kOneCopy + (load.is_time_sliced ? std::min(delay, kMostSlicedDelay) : delay);
+  const double batches = 1 + std::ceil(static_cast<double>(load.bytes) / kRelayBatchBytes);
+  return batches * (kOneCopy + std::max(delay, load.is_time_sliced ? kChangeOfContext : 0));
 }
 
 }  // namespace
 
-std::chrono::nanoseconds staging_overhead(std::size_t transfers) {
-  const double together = 2 * kOneCopy + kStagingPerTransfer * static_cast<double>(transfers);
-  return std::chrono::nanoseconds(static_cast<long>(transfers == 1 ? kStagingAlone : together));
+bool depends_on_staging_cost(const Load& load) {
+  Load slowest = load;
+  slowest.staging_cost = kMostStagingPerByte;
+  return (load.extra_delay.count() != 0 || load.is_time_sliced) &&
+         staged_time(slowest) >= time_within_gpus(Path::ipc, load);
 }
 
-std::chrono::nanoseconds cost_of_staging(std::size_t length, const Load& load) {
-  return std::chrono::nanoseconds(static_cast<long>(kOneCopy / static_cast<double>(load.transfers) +
-                                                    kStagingPerTransfer +
-                                                    static_cast<double>(length) / load.staging_rate));
+std::chrono::nanoseconds cost_of_staging(const Load& load) {
+  const double extra = (staged_time(load) - kOneCopy) / static_cast<double>(load.transfers);
+  return std::chrono::nanoseconds(static_cast<long>(extra));
 }
 
 std::optional<Path> choose_path(const Settings& settings, Paths possible, const Load& load) {
@@ -52,8 +60,8 @@ std::optional<Path> choose_path(const Settings& settings, Paths possible, const 
     if (route != Route::ipc && route != Route::relay && route != Route::staged) continue;
     const Path path = route == Route::ipc ? Path::ipc : route == Route::relay ? Path::relay : Path::staged;
     if (!possible.has(path)) continue;
-    const bool stages =
-        staging_beats(path, load) && possible.has(Path::staged) && settings.allows(Route::staged);
+    const bool stages = path != Path::staged && possible.has(Path::staged) &&
+                        staged_time(load) < time_within_gpus(path, load) && settings.allows(Route::staged);
     return stages ? Path::staged : path;
   }
   return std::nullopt;

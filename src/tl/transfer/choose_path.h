@@ -24,22 +24,20 @@ class Paths {
   std::bitset<3> bits_;
 };
 
-constexpr double kUsualStagingRate = 25;  // bytes a nanosecond, on PCIe 5
-
 // The work that would share a batch, and what the GPU is doing.
 struct Load {
   std::size_t bytes = 0;
   std::size_t transfers = 0;
   std::chrono::nanoseconds extra_delay{};  // of a copy within the GPU, beyond that of staging
   bool is_time_sliced = false;             // between the two ends
-  double staging_rate = kUsualStagingRate;
+  double staging_cost = 0;  // of this side's copies, in nanoseconds a byte, where that has been measured
 };
 
-// What staging so many transfers together takes beyond the time of their bytes.
-std::chrono::nanoseconds staging_overhead(std::size_t transfers);
+// Whether the cost of staging can decide the path. If not, it need not be measured.
+bool depends_on_staging_cost(const Load& load);
 
 // What staging one of the transfers of `load` takes beyond a copy within a free GPU.
-std::chrono::nanoseconds cost_of_staging(std::size_t length, const Load& load);
+std::chrono::nanoseconds cost_of_staging(const Load& load);
 
 // The fastest of the `possible` paths that the settings allow.
 std::optional<Path> choose_path(const Settings& settings, Paths possible, const Load& load);

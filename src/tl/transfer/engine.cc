@@ -51,7 +51,7 @@ ucs_status_t Engine::start(const Transfer& transfer) {
   if (++unsubmitted_.transfers >= kWorthStartingEarly.transfers ||
       unsubmitted_.bytes >= kWorthStartingEarly.bytes) {
     run_links();
-    if (!initiator_.maps_behind_kernels()) resources_.copies.submit(false);
+    if (!initiator_.launches_wait()) resources_.copies.submit(false);
   }
   return status;
 }

@@ -120,24 +120,16 @@ bool Initiator::start_next(Link& link) {
 // False until the peer has answered. A transfer that is left without a path has failed.
 bool Initiator::plan(Transfer& transfer) {
   const md::Allocation& user = user_of(transfer);
-  Paths possible;
-  Load load = meter_.load_for(transfer.length);
   if (resources_.is_local() && user.runtime != nullptr && transfer.key.route() != Route::host) {
     LocalPeer* peer = transfer.link->local_peer();
     if (peer == nullptr) return false;
     if (const Result<> good = check_key(transfer); !good) return fail(transfer, good.error(), false), true;
-    possible = mapper_.possible_paths(*peer, user, transfer.key.token());
-    load.extra_delay = resources_.copies.extra_delay_within(user);
-    load.is_time_sliced = PeerMapper::takes_turns_with(*peer, user, transfer.key.token());
-    if (load.extra_delay.count() != 0 || load.is_time_sliced)
-      load.staging_rate = meter_.staging_rate(LoadMeter::Clock::now());
+    transfer.path = choose_between_gpus(transfer, *peer);
+  } else if (!resources_.is_local() || transfer.kind == Kind::atomic ||
+             resources_.registry.settings().allows(Route::staged)) {
+    // Across a network, the registries refuse the buffers that would have to be staged.
+    transfer.path = Path::staged;
   }
-  possible.set(Path::staged);
-  // Across a network, the registries refuse the buffers that would have to be staged.
-  const bool has_choice = resources_.is_local() && transfer.kind != Kind::atomic;
-  transfer.path = has_choice
-                      ? choose_path(resources_.registry.settings(), possible.without(transfer.refused), load)
-                      : Path::staged;
   if (!transfer.path) {
     const std::string cause = std::exchange(last_refusal_, {});
     fail(transfer,
@@ -146,12 +138,6 @@ bool Initiator::plan(Transfer& transfer) {
                     cause.empty() ? "No allowed route joins these two kinds of memory." : cause),
          false);
     return true;
-  }
-  maps_behind_kernels_ = transfer.path == Path::ipc && load.extra_delay.count() != 0 && !load.is_time_sliced;
-  if (transfer.path == Path::staged && (possible.has(Path::ipc) || possible.has(Path::relay))) {
-    resources_.copies.add_detour(user, cost_of_staging(transfer.length, load));
-    transfer.is_detour = true;
-    meter_.start_detour(LoadMeter::Clock::now());
   }
   const Result<> opened = transfer.path == Path::relay ? relay_.open_for(user)
                           : transfer.path == Path::ipc || goes_without_pool(transfer)
@@ -170,6 +156,27 @@ bool Initiator::plan(Transfer& transfer) {
   fail(transfer, opened.error(), true);
   transfer.path.reset();
   return true;
+}
+
+std::optional<Path> Initiator::choose_between_gpus(Transfer& transfer, LocalPeer& peer) {
+  const md::Allocation& user = user_of(transfer);
+  Paths possible = mapper_.possible_paths(peer, user, transfer.key.token());
+  const bool has_choice = possible.has(Path::ipc) || possible.has(Path::relay);
+  possible.set(Path::staged);
+  Load load = meter_.load_for(transfer.length);
+  load.extra_delay = resources_.copies.extra_delay_within(user);
+  load.is_time_sliced = PeerMapper::takes_turns_with(peer, user, transfer.key.token());
+  StagingTimer::Record* timing = nullptr;
+  if (has_choice && depends_on_staging_cost(load)) {
+    timing = &timer_.record_for(transfer.length, load);
+    load.staging_cost = timing->cost(load, StagingTimer::Clock::now());
+  }
+  const auto path = choose_path(resources_.registry.settings(), possible.without(transfer.refused), load);
+  if (path == Path::staged) transfer.timing = timing;
+  if (path == Path::staged && has_choice)
+    resources_.copies.add_detour(user, cost_of_staging(load), load.is_time_sliced);
+  launches_wait_ = path != Path::staged && load.extra_delay.count() != 0;
+  return path;
 }
 
 // A staged message that travels alone is cut so that its own copies overlap. In a stream, messages overlap
@@ -268,6 +275,7 @@ void Initiator::copy_with_pool(Part& part, Part::Step step) {
   part.step = step;
   if (transfer.path == Path::staged) {
     resources_.copy_with_host(part, user_of(transfer), *resources_.host().pool, part.block.offset);
+    if (transfer.timing != nullptr) timer_.start_copy(StagingTimer::Clock::now());
   } else if (const Result<> started =
                  resources_.copy_within_gpus(part, user_of(transfer), relay_.address_of(part.block.offset));
              !started) {
@@ -319,6 +327,7 @@ void Initiator::copied(Fragment& fragment) {
   auto& part = static_cast<Part&>(fragment);
   Transfer& transfer = *part.transfer;
   --transfer.origin->copies;
+  if (transfer.timing != nullptr) timer_.end_copy(*transfer.timing, part.length, StagingTimer::Clock::now());
   if (part.status != UCS_OK) {
     fail(transfer, skua::fail(part.status, "the GPU failed to copy a transfer's bytes"), true);
   }
@@ -400,7 +409,6 @@ void Initiator::dequeue(Transfer& transfer) {
 }
 
 void Initiator::conclude(Transfer& transfer) {
-  if (std::exchange(transfer.is_detour, false)) meter_.end_detour(transfer.started, LoadMeter::Clock::now());
   if (std::exchange(transfer.retries, false)) {
     transfer.refused.set(std::exchange(transfer.path, {}).value_or(Path::staged));
     transfer.status = UCS_OK;

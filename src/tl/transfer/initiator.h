@@ -10,6 +10,7 @@
 #include "tl/transfer/peer_mapper.h"
 #include "tl/transfer/relay_pool.h"
 #include "tl/transfer/resources.h"
+#include "tl/transfer/staging_timer.h"
 
 namespace skua::transfer {
 
@@ -33,12 +34,12 @@ struct Transfer {
 
   std::optional<Path> path = {};
   Paths refused = {};
+  StagingTimer::Record* timing = nullptr;
   std::size_t fragment_size = 0;
   std::size_t started = 0;    // bytes that have become fragments
   std::size_t fragments = 0;  // unfinished
   bool unstarted = false;     // it is in its link's queue
   bool retries = false;       // on another path, once its fragments have ended
-  bool is_detour = false;     // it is staged, though it could go within the GPU
   ucs_status_t status = UCS_OK;
 };
 
@@ -70,8 +71,8 @@ class Initiator final : public Role {
 
   bool has_transfers() const { return !meter_.is_idle(); }
 
-  // The last transfer went by ipc on a GPU where each launch waits anew for the application's kernels.
-  bool maps_behind_kernels() const { return maps_behind_kernels_; }
+  // The last transfer went within a GPU on which each launch waits anew.
+  bool launches_wait() const { return launches_wait_; }
 
   bool post(Fragment& fragment) override;
   void copied(Fragment& fragment) override;
@@ -96,6 +97,7 @@ class Initiator final : public Role {
   Result<> check_key(const Transfer& transfer) const;
   Transfer& admit(const Transfer& wanted);
   bool plan(Transfer& transfer);
+  std::optional<Path> choose_between_gpus(Transfer& transfer, LocalPeer& peer);
   std::size_t fragment_size_for(const Transfer& transfer) const;
   bool start_mapped(Transfer& transfer);
   bool start_pooled(Transfer& transfer);
@@ -115,8 +117,9 @@ class Initiator final : public Role {
   Recycler<Part> parts_;
   Queue<Transfer> finished_;
   LoadMeter meter_;
+  StagingTimer timer_;
   std::size_t busy_links_ = 0;
-  bool maps_behind_kernels_ = false;
+  bool launches_wait_ = false;
   std::string last_refusal_;  // of a path
 };
 

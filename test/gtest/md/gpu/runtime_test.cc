@@ -392,6 +392,36 @@ TEST_P(CudaContract, WordsTakeADetourAfterTheyHaveStalled) {
   }
 }
 
+TEST_P(CudaContract, ABurstHasStreamWritesUnlessTheirFencesAreSlow) {
+  sim::Control* sim = sim::control();
+  if (sim == nullptr) GTEST_SKIP() << "only a simulated driver stalls on demand";
+  Buffer gpu(Memory::cuda, 16);
+  Buffer host(Memory::host, 16);
+  const auto pin = runtime->pin(allocation_of(gpu), host.data(), 16);
+  const auto queue = runtime->create_queue(allocation_of(gpu), Direction::to_device);
+  ASSERT_TRUE(succeeded(pin) && succeeded(queue));
+  const md::Copy words[] = {{host.data(), (*pin)->gpu_address, number(gpu.data()), 8},
+                            {host.data() + 8, (*pin)->gpu_address + 8, number(gpu.data()) + 8, 8}};
+  std::uint64_t batches = 0;
+  const auto has_stream_writes = [&] {
+    host.write_pattern(++batches);
+    const std::uint64_t before = sim->calls("cuStreamBatchMemOp");
+    sim->hold_copies(true);
+    EXPECT_TRUE(succeeded((*queue)->submit(words)));
+    // Slow, but no stall, if this thread keeps its processor.
+    const auto end = std::chrono::steady_clock::now() + std::chrono::microseconds(30);
+    while (std::chrono::steady_clock::now() < end) continue;
+    EXPECT_EQ(*(*queue)->finished(), batches - 1);
+    sim->hold_copies(false);
+    EXPECT_TRUE(succeeded(md::wait_for(**queue, batches)));
+    EXPECT_TRUE(intact(gpu.check_pattern(batches)));
+    return sim->calls("cuStreamBatchMemOp") != before;
+  };
+  EXPECT_TRUE(has_stream_writes());
+  while (batches < 9 && has_stream_writes()) continue;
+  EXPECT_LT(batches, 9);
+}
+
 // Exits with 0 if copies work in one context after another, and queues may outlive theirs.
 [[noreturn]] void exit_after_ending_contexts(md::Runtime& runtime) {
   const CudaApplication cuda;

@@ -4,6 +4,7 @@
 #include "gtest/support/sizes.h"
 #include "md/gpu/queueing_delay.h"
 #include "tl/transfer/load_meter.h"
+#include "tl/transfer/staging_timer.h"
 
 namespace skua::test {
 namespace {
@@ -34,16 +35,28 @@ TEST_F(PathChoice, ARelayWaitsForEachBatch) {
   EXPECT_EQ(choose_path(settings, unshareable, {64 * kMiB, 1, 150us}), Path::relay);
 }
 
-TEST_F(PathChoice, StagingMustBeFarQuickerThanIpcAtTheRateThatItReaches) {
-  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 3ms}), Path::staged);
-  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 3ms, false, 7}), Path::ipc);
+TEST_F(PathChoice, StagingMustBeQuickerThanIpcAtTheCostThatItHad) {
+  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms}), Path::staged);
+  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms, false, 0.04}), Path::staged);
+  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms, false, 0.06}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 3ms, false, 0.15}), Path::ipc);
+}
+
+TEST_F(PathChoice, AStallDoesNotEndTheStagingOfShortTransfers) {
+  EXPECT_EQ(choose_path(settings, all, {4 * kKiB, 1, 1ms, false, 250}), Path::staged);
 }
 
 TEST_F(PathChoice, TimeSlicesCountBeforeAnyWaitIsMeasuredButStageNoLongTransfer) {
   EXPECT_EQ(choose_path(settings, unshareable, {384 * kKiB, 6, 0us, true}), Path::staged);
   EXPECT_EQ(choose_path(settings, all, {384 * kKiB, 6, 0us, true}), Path::ipc);
-  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 3ms, true}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, all, {64 * kMiB, 1, 3ms, true}), Path::ipc);
+}
+
+TEST(StagingCost, IsMeasuredOnlyWhereItCanDecide) {
+  EXPECT_FALSE(transfer::depends_on_staging_cost({16 * kMiB, 1, 0us}));
+  EXPECT_FALSE(transfer::depends_on_staging_cost({4 * kKiB, 1, 1ms}));
+  EXPECT_TRUE(transfer::depends_on_staging_cost({16 * kMiB, 1, 1ms}));
+  EXPECT_TRUE(transfer::depends_on_staging_cost({16 * kMiB, 1, 0us, true}));
 }
 
 TEST_F(PathChoice, StagesOnlyWhatIsDoneBeforeTheGpuWouldStart) {
@@ -114,6 +127,28 @@ TEST(QueueingDelay, WantsAProbeAtOnceAfterOneLongWaitAndLaterFromTimeToTime) {
   EXPECT_EQ(delay.measured(), 0us);
 }
 
+TEST(QueueingDelay, WantsFewerProbesWhereProcessesTakeTurns) {
+  const auto now = md::QueueingDelay::Clock::now();
+  md::QueueingDelay delay(md::QueueingDelay::kHasDetour);
+  for (int i = 0; i < 8; ++i) delay.record(1ms, now);
+  delay.add_detour(10ms);
+  EXPECT_TRUE(delay.wants_probe(now));
+  EXPECT_FALSE(delay.wants_probe(now + 100ms, true));
+  EXPECT_TRUE(delay.wants_probe(now + 1s, true));
+  delay.add_detour(40ms);
+  EXPECT_TRUE(delay.wants_probe(now, true));
+}
+
+TEST(QueueingDelay, NoticesAWaitAfterALongCalm) {
+  const auto now = md::QueueingDelay::Clock::now();
+  md::QueueingDelay delay(md::QueueingDelay::kHasDetour);
+  for (int i = 0; i < 8; ++i) delay.record(1ms, now);
+  for (int i = 0; i < 100; ++i) delay.record(2us, now);
+  EXPECT_EQ(delay.measured(), 0us);
+  delay.record(500us, now);
+  EXPECT_EQ(delay.measured(), 500us);
+}
+
 TEST(LoadMeter, TakesATransferForPartOfABurstLikeTheLast) {
   transfer::LoadMeter meter;
   for (int i = 0; i < 6; ++i) meter.admit(100);
@@ -129,19 +164,40 @@ TEST(LoadMeter, TakesATransferForPartOfABurstLikeTheLast) {
   EXPECT_EQ(meter.load_for(100).transfers, 1);
 }
 
-TEST(LoadMeter, BelievesTheSecondSlowDetourForAWhile) {
-  transfer::LoadMeter meter;
-  auto now = transfer::LoadMeter::Clock::now();
-  const auto stage = [&](std::size_t length) {
-    meter.start_detour(now);
-    now += 1ms + transfer::staging_overhead(1);
-    meter.end_detour(length, now);
-    return meter.staging_rate(now);
-  };
-  EXPECT_EQ(stage(5'000'000), transfer::kUsualStagingRate);
-  EXPECT_EQ(stage(8), transfer::kUsualStagingRate);
-  EXPECT_EQ(stage(4'000'000), 5);
-  EXPECT_EQ(meter.staging_rate(now + 1min), transfer::kUsualStagingRate);
+class StagingTimer : public testing::Test {
+ protected:
+  // Gives the cost after a burst whose copies all end together.
+  double stage(std::size_t length, std::size_t copies, std::chrono::nanoseconds time) {
+    const transfer::Load load{length * copies, copies};
+    auto& record = timer.record_for(length, load);
+    for (std::size_t i = 0; i < copies; ++i) timer.start_copy(now);
+    now += time;
+    for (std::size_t i = 0; i < copies; ++i) timer.end_copy(record, length, now);
+    now += 100ms;  // the peer is late
+    return record.cost(load, now);
+  }
+
+  transfer::StagingTimer timer;
+  transfer::StagingTimer::Clock::time_point now = transfer::StagingTimer::Clock::now();
+};
+
+TEST_F(StagingTimer, BelievesTheSecondSlowBurstForAWhile) {
+  EXPECT_EQ(stage(1'000'000, 4, 1ms), 0);
+  EXPECT_EQ(stage(1'000'000, 4, 2ms), 0.25);
+  EXPECT_EQ(stage(1'000'000, 4, 2ms), 0.5);
+  const transfer::Load load{4'000'000, 4};
+  EXPECT_EQ(timer.record_for(1'000'000, load).cost(load, now + 1min), 0);
+}
+
+TEST_F(StagingTimer, BelievesAFirstBurstThatIsTooLongToRepeat) {
+  EXPECT_EQ(stage(40'000'000, 1, 10ms), 0.25);
+}
+
+TEST_F(StagingTimer, KeepsLengthsAndDepthsApart) {
+  ASSERT_EQ(stage(1'000'000, 4, 16ms), 4);
+  EXPECT_EQ(stage(1'000'000, 1, 1ms), 0);
+  EXPECT_EQ(stage(1'000'000, 64, 1ms), 0);
+  EXPECT_EQ(stage(10'000, 4, 1ms), 0);
 }
 
 }  // namespace

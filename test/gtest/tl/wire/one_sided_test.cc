@@ -396,6 +396,31 @@ TEST_F(Routes, ALongRequestStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
   EXPECT_TRUE(own.until([&] { return launches() == 1 && launches() == 1; }));
 }
 
+TEST_F(Routes, ALongRelayStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
+  constexpr std::size_t kBlocks = 300;
+  constexpr std::size_t kBlock = 4096;
+  const ScopedEnvironment routes("UCX_SKUA_ROUTES", "relay");
+  const ScopedEnvironment no_responder("UCX_SKUA_RESPONDER_THREAD", "n");
+  RemoteRank other(Memory::cuda, kBlocks * kBlock);
+  Guarded buffer(Memory::cuda, kBlocks * kBlock);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  const auto starts_early = [&] {
+    const std::uint64_t before = sim->calls("cuLaunchKernel");
+    std::vector<void*> puts;
+    for (std::size_t at = 0; at < buffer.size(); at += kBlock)
+      puts.push_back(own.put(peer, buffer.data() + at, kBlock, at));
+    const bool has_launched = sim->calls("cuLaunchKernel") != before;
+    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
+    for (void* put : puts) EXPECT_EQ(own.wait(put), UCS_OK);
+    return has_launched;
+  };
+  sim->settings().delay_us = 0;
+  ASSERT_TRUE(own.until(starts_early));
+  sim->settings().slice_us = 20'000;
+  EXPECT_TRUE(own.until([&] { return !starts_early() && !starts_early(); }));
+}
+
 TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
   Guarded buffer(Memory::cuda, kRegionLength);
   Rank own;
