@@ -23,6 +23,9 @@ constexpr double kMostStagingPerByte = 0.4;
 // A relay's copies go in batches of this size. Each waits, and so does the other side's copy of the last.
 constexpr double kRelayBatchBytes = 16 << 20;
 
+// A burst's transfers reach the other side apart, and so wait more often than their bytes require.
+constexpr double kRelayWaitsInBurst = 1.5;
+
 // A process that stages much keeps its time slice, and so lengthens the others' wait.
 constexpr double kMostSlicedDelay = 1'100'000;
 
@@ -37,8 +40,10 @@ double staged_time(const Load& load) {
 double time_within_gpus(Path path, const Load& load) {
   const auto delay = static_cast<double>(load.extra_delay.count());
   if (path == Path::ipc) return kOneCopy + (load.is_time_sliced ? std::min(delay, kMostSlicedDelay) : delay);
-  const double batches = 1 + std::ceil(static_cast<double>(load.bytes) / kRelayBatchBytes);
-  return batches * (kOneCopy + std::max(delay, load.is_time_sliced ? kChangeOfContext : 0));
+  const double own = std::max(delay, load.is_time_sliced ? kChangeOfContext : 0);
+  const double longer = std::max(own, static_cast<double>(load.peer_delay.count()));
+  const double batches = std::ceil(static_cast<double>(load.bytes) / kRelayBatchBytes);
+  return (batches + 1) * kOneCopy + (load.transfers > 1 ? kRelayWaitsInBurst : 1) * (batches * longer + own);
 }
 
 }  // namespace
@@ -46,7 +51,7 @@ double time_within_gpus(Path path, const Load& load) {
 bool depends_on_staging_cost(const Load& load) {
   Load slowest = load;
   slowest.staging_cost = kMostStagingPerByte;
-  return (load.extra_delay.count() != 0 || load.is_time_sliced) &&
+  return (load.extra_delay.count() != 0 || load.peer_delay.count() != 0 || load.is_time_sliced) &&
          staged_time(slowest) >= time_within_gpus(Path::ipc, load);
 }
 

@@ -31,6 +31,7 @@ struct Load {
   std::chrono::nanoseconds extra_delay{};  // of a copy within the GPU, beyond that of staging
   bool is_time_sliced = false;             // between the two ends
   double staging_cost = 0;  // of this side's copies, in nanoseconds a byte, where that has been measured
+  std::chrono::nanoseconds peer_delay{};  // of the peer's half of a relay
 };
 
 // Whether the cost of staging can decide the path. If not, it need not be measured.

@@ -16,6 +16,7 @@ using Kind = Transfer::Kind;
 constexpr double kBytesPerCopyOverhead = 224 << 10;  // what a copy moves in the time that starting one takes
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;    // stays in the processor's cache
 constexpr std::size_t kMappedFragment = std::size_t{256} << 20;  // other peers' copies get their turns
+constexpr std::uint64_t kLongestReportedWait = 1'000'000'000;
 
 const md::Allocation& user_of(const Transfer& transfer) { return transfer.access.allocation; }
 
@@ -165,7 +166,12 @@ std::optional<Path> Initiator::choose_between_gpus(Transfer& transfer, LocalPeer
   possible.set(Path::staged);
   Load load = meter_.load_for(transfer.length);
   load.extra_delay = resources_.copies.extra_delay_within(user);
-  load.is_time_sliced = PeerMapper::takes_turns_with(peer, user, transfer.key.token());
+  const bool same_gpu = PeerMapper::is_on_same_gpu(peer, user, transfer.key.token());
+  load.is_time_sliced =
+      same_gpu && !peer.is_this_process && user.runtime->devices()[user.device].is_time_sliced;
+  // Side by side on one GPU, the peer meets the kernels that we meet, and our own measure is the newer.
+  if (!possible.has(Path::ipc) && (!same_gpu || load.is_time_sliced))
+    load.peer_delay = peer.relay_delay.expected();
   StagingTimer::Record* timing = nullptr;
   if (has_choice && depends_on_staging_cost(load)) {
     timing = &timer_.record_for(transfer.length, load);
@@ -173,8 +179,11 @@ std::optional<Path> Initiator::choose_between_gpus(Transfer& transfer, LocalPeer
   }
   const auto path = choose_path(resources_.registry.settings(), possible.without(transfer.refused), load);
   if (path == Path::staged) transfer.timing = timing;
-  if (path == Path::staged && has_choice)
-    resources_.copies.add_detour(user, cost_of_staging(load), load.is_time_sliced);
+  if (path == Path::staged && has_choice) {
+    const std::chrono::nanoseconds cost = cost_of_staging(load);
+    resources_.copies.add_detour(user, cost, load.is_time_sliced);
+    peer.relay_delay.add_detour(cost);
+  }
   launches_wait_ = path != Path::staged && load.extra_delay.count() != 0;
   return path;
 }
@@ -367,6 +376,9 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
     const auto narrow = static_cast<std::uint32_t>(reply.value);
     const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
     std::memcpy(reinterpret_cast<void*>(transfer->local), value, transfer->length);
+  } else if (transfer != nullptr && transfer->path == Path::relay && reply.value != 0) {
+    const std::chrono::nanoseconds waited(std::min(reply.value - 1, kLongestReportedWait));
+    link.local_peer()->relay_delay.record(waited, md::QueueingDelay::Clock::now());
   }
   moved(part);
   return {};

@@ -9,6 +9,7 @@
 
 #include "base/file_descriptor.h"
 #include "base/queue.h"
+#include "md/gpu/queueing_delay.h"
 #include "tl/transfer/fragment.h"
 #include "tl/transfer/message.h"
 
@@ -50,6 +51,7 @@ struct LocalPeer {
   std::shared_ptr<md::Directory> directory;
   bool is_this_process = false;
   std::vector<Pairing> pairings = {};
+  md::QueueingDelay relay_delay{md::QueueingDelay::kHasDetour};  // of its half of a relay, as it reports
 };
 
 // What the engine keeps for each link.

@@ -64,8 +64,9 @@ struct Message {
   Atomic atomic = {};
 
   ucs_status_t status = UCS_OK;
-  std::string_view cause = {};               // of an error; cut to fit
-  std::uint64_t value = 0;                   // in a reply without an error: what an atomic found
+  std::string_view cause = {};  // of an error; cut to fit
+  // In a reply without an error: what an atomic found. For a relay, 0 or the responder's wait in ns plus 1.
+  std::uint64_t value = 0;
   const SharedAllocation* shared = nullptr;  // in a mapping without an error
 
   bool operator==(const Message&) const = default;

@@ -44,9 +44,8 @@ void PeerMapper::stop_relaying(LocalPeer& peer, const md::Allocation& user, std:
   pairing(peer, user, peer.directory->key(token)).relays = false;
 }
 
-bool PeerMapper::takes_turns_with(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token) {
-  const md::Device& device = user.runtime->devices()[user.device];
-  return device.is_time_sliced && !peer.is_this_process && device.id == peer.directory->key(token).device;
+bool PeerMapper::is_on_same_gpu(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token) {
+  return user.runtime->devices()[user.device].id == peer.directory->key(token).device;
 }
 
 LocalPeer::Pairing& PeerMapper::pairing(LocalPeer& peer, const md::Allocation& user,

@@ -22,7 +22,7 @@ class PeerMapper {
   void stop_relaying(LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
 
   // Whether the two ends' copies need a time slice each, of one GPU.
-  static bool takes_turns_with(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
+  static bool is_on_same_gpu(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
 
   // The mapping of the peer's allocation at `address`, or null until the peer has sent its handle.
   Result<md::Import*> locate(Link& link, const md::Allocation& user, std::uint64_t token,

@@ -169,6 +169,8 @@ void Responder::moved(Fragment& fragment) {
 
 void Responder::end_part(Request& request) {
   if (request.import == nullptr) resources_.counters.add(Counter::served_bytes, request.length);
+  if (request.import != nullptr && request.link->state.copies == 0)
+    request.value = 1 + resources_.copies.extra_delay_within(request.binding->access.allocation).count();
   request.address += request.length;
   if (request.served() == request.asked.length) return answer(request, {});
   request.drop_resources();

@@ -8,7 +8,7 @@ namespace skua::transfer {
 namespace {
 
 constexpr std::size_t kDeepBurst = 16;
-constexpr std::chrono::seconds kLongestTrust{10};
+constexpr int kBurstsBetweenTries = 100;  // so that trying a slow path again costs 1%
 constexpr std::chrono::milliseconds kTooLongToRepeat{8};
 
 }  // namespace
@@ -16,13 +16,13 @@ constexpr std::chrono::milliseconds kTooLongToRepeat{8};
 double StagingTimer::Record::cost(const Load& load, Clock::time_point now) {
   // A sample is a whole burst, since one batch ends many copies at once.
   if (bytes_ >= load.bytes) {
-    const std::chrono::duration<double, std::nano> time = std::exchange(time_, {});
-    const double cost = time.count() / static_cast<double>(std::exchange(bytes_, 0));
+    const std::chrono::nanoseconds time = std::exchange(time_, {});
+    const double cost = static_cast<double>(time.count()) / static_cast<double>(std::exchange(bytes_, 0));
     costs_ = {cost, costs_[0] == 0 && time > kTooLongToRepeat ? cost : costs_[0]};
-    measured_at_ = now;
+    trusted_until_ = now + kBurstsBetweenTries * time;
   }
   // One slow sample may be noise.
-  return now < measured_at_ + kLongestTrust ? std::ranges::min(costs_) : 0;
+  return now < trusted_until_ ? std::ranges::min(costs_) : 0;
 }
 
 StagingTimer::Record& StagingTimer::record_for(std::size_t length, const Load& load) {

@@ -27,7 +27,7 @@ class StagingTimer {
     Clock::duration time_{};  // of the sample under way
     std::size_t bytes_ = 0;
     std::array<double, 2> costs_{};  // the last two samples
-    Clock::time_point measured_at_;
+    Clock::time_point trusted_until_;
   };
 
   Record& record_for(std::size_t length, const Load& load);

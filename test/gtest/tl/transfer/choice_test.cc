@@ -35,6 +35,19 @@ TEST_F(PathChoice, ARelayWaitsForEachBatch) {
   EXPECT_EQ(choose_path(settings, unshareable, {64 * kMiB, 1, 150us}), Path::relay);
 }
 
+TEST_F(PathChoice, ARelayedBurstWaitsMoreOftenThanOneTransfer) {
+  EXPECT_EQ(choose_path(settings, unshareable, {16 * kMiB, 1, 200us}), Path::relay);
+  EXPECT_EQ(choose_path(settings, unshareable, {16 * kMiB, 4, 200us}), Path::staged);
+}
+
+TEST_F(PathChoice, ARelayWaitsAtThePeerToo) {
+  transfer::Load load{16 * kMiB, 1};
+  EXPECT_EQ(choose_path(settings, unshareable, load), Path::relay);
+  load.peer_delay = 2ms;
+  EXPECT_EQ(choose_path(settings, unshareable, load), Path::staged);
+  EXPECT_EQ(choose_path(settings, all, load), Path::ipc);
+}
+
 TEST_F(PathChoice, StagingMustBeQuickerThanIpcAtTheCostThatItHad) {
   EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms}), Path::staged);
   EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 1ms, false, 0.04}), Path::staged);
@@ -186,7 +199,8 @@ TEST_F(StagingTimer, BelievesTheSecondSlowBurstForAWhile) {
   EXPECT_EQ(stage(1'000'000, 4, 2ms), 0.25);
   EXPECT_EQ(stage(1'000'000, 4, 2ms), 0.5);
   const transfer::Load load{4'000'000, 4};
-  EXPECT_EQ(timer.record_for(1'000'000, load).cost(load, now + 1min), 0);
+  EXPECT_EQ(timer.record_for(1'000'000, load).cost(load, now + 199ms), 0.5);
+  EXPECT_EQ(timer.record_for(1'000'000, load).cost(load, now + 200ms), 0);
 }
 
 TEST_F(StagingTimer, BelievesAFirstBurstThatIsTooLongToRepeat) {

@@ -353,6 +353,19 @@ TEST_F(Routes, SmallTransfersAreStagedWhileTheGpuIsTimeSliced) {
   EXPECT_GT(bytes_by("staged") - before, 30 * 1000);
 }
 
+TEST_F(Routes, ARelayGivesWayToStagingWhileOnlyThePeersGpuIsBusy) {
+  Guarded buffer(Memory::cuda, kMiB);
+  const ScopedEnvironment other_gpu("CUDA_VISIBLE_DEVICES", "1,0");
+  const ScopedEnvironment at_the_peer("SKUA_SIM_SLICE_US", "100000");
+  RemoteRank other(Memory::cuda_pool, kMiB);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  const std::uint64_t before = bytes_by("relay");
+  for (std::uint64_t seed = 0; seed < 20; ++seed) ASSERT_TRUE(works(own, peer, buffer, seed));
+  EXPECT_GT(bytes_by("relay") - before, 0);
+  EXPECT_LT(bytes_by("relay") - before, 5 * kMiB);
+}
+
 TEST_F(Routes, NoTransferWaitsToSeeWhetherTheGpuIsStillBusy) {
   RemoteRank other(Memory::cuda, 1000);
   Guarded buffer(Memory::cuda, 1000);
