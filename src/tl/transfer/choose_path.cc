@@ -23,9 +23,6 @@ constexpr double kMostStagingPerByte = 0.4;
 // A relay's copies go in batches of this size. Each waits, and so does the other side's copy of the last.
 constexpr double kRelayBatchBytes = 16 << 20;
 
-// A burst's transfers reach the other side apart, and so wait more often than their bytes require.
-constexpr double kRelayWaitsInBurst = 1.5;
-
 // A process that stages much keeps its time slice, and so lengthens the others' wait.
 constexpr double kMostSlicedDelay = 1'100'000;
 
@@ -43,7 +40,10 @@ double time_within_gpus(Path path, const Load& load) {
   const double own = std::max(delay, load.is_time_sliced ? kChangeOfContext : 0);
   const double longer = std::max(own, static_cast<double>(load.peer_delay.count()));
   const double batches = std::ceil(static_cast<double>(load.bytes) / kRelayBatchBytes);
-  return (batches + 1) * kOneCopy + (load.transfers > 1 ? kRelayWaitsInBurst : 1) * (batches * longer + own);
+  double waits = batches * longer + own;
+  // A burst's transfers reach the other side apart, and so wait more often than their bytes require.
+  if (load.transfers > 1) waits += load.is_time_sliced ? longer : waits / 2;
+  return (batches + 1) * kOneCopy + waits;
 }
 
 }  // namespace

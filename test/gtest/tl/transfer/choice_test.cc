@@ -38,6 +38,8 @@ TEST_F(PathChoice, ARelayWaitsForEachBatch) {
 TEST_F(PathChoice, ARelayedBurstWaitsMoreOftenThanOneTransfer) {
   EXPECT_EQ(choose_path(settings, unshareable, {16 * kMiB, 1, 200us}), Path::relay);
   EXPECT_EQ(choose_path(settings, unshareable, {16 * kMiB, 4, 200us}), Path::staged);
+  EXPECT_EQ(choose_path(settings, unshareable, {256 * kMiB, 16, 400us}), Path::staged);
+  EXPECT_EQ(choose_path(settings, unshareable, {256 * kMiB, 16, 400us, true}), Path::relay);
 }
 
 TEST_F(PathChoice, ARelayWaitsAtThePeerToo) {
