@@ -54,26 +54,26 @@ void check(const char* call, hipError_t result) {
   throw std::runtime_error(std::string(call) + " failed: " + RUNTIME(hipGetErrorName)(result));
 }
 
-int count_devices() {
+int count_hip_devices() {
   int count = 0;
   CALL(hipGetDeviceCount, &count);
   return count;
 }
 
-void select(int device) { CALL(hipSetDevice, device); }
+void select_hip_device(int device) { CALL(hipSetDevice, device); }
 
 class DeviceBlock : public Block {
  public:
   explicit DeviceBlock(int device) : device_(device) {}
 
   void upload(std::size_t offset, std::span<const std::byte> from) override {
-    select(device_);
+    select_hip_device(device_);
     CALL(hipMemcpy, data + offset, from.data(), from.size(), hipMemcpyHostToDevice);
     CALL(hipStreamSynchronize, nullptr);
   }
 
   void download(std::size_t offset, std::span<std::byte> to) const override {
-    select(device_);
+    select_hip_device(device_);
     CALL(hipMemcpy, to.data(), data + offset, to.size(), hipMemcpyDeviceToHost);
   }
 
@@ -232,8 +232,8 @@ class VmmBlock : public DeviceBlock {
 };
 #endif
 
-std::unique_ptr<Block> allocate(Memory memory, std::size_t size, int device) {
-  select(device);
+std::unique_ptr<Block> allocate_by_hip(Memory memory, std::size_t size, int device) {
+  select_hip_device(device);
   switch (memory) {
     case Memory::rocm_pool:
       return std::make_unique<PoolBlock>(size, device);
@@ -254,6 +254,6 @@ std::unique_ptr<Block> allocate(Memory memory, std::size_t size, int device) {
 
 }  // namespace
 
-const Allocator kHipAllocator = {count_devices, select, allocate};
+const Allocator kHipAllocator = {count_hip_devices, select_hip_device, allocate_by_hip};
 
 }  // namespace skua::bench

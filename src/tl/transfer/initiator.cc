@@ -11,8 +11,6 @@
 namespace skua::transfer {
 namespace {
 
-using Kind = Transfer::Kind;
-
 constexpr double kBytesPerCopyOverhead = 224 << 10;  // what a copy moves in the time that starting one takes
 constexpr std::size_t kHostFragment = std::size_t{128} << 10;    // stays in the processor's cache
 constexpr std::size_t kMappedFragment = std::size_t{256} << 20;  // other peers' copies get their turns
@@ -22,9 +20,9 @@ const md::Allocation& user_of(const Transfer& transfer) { return transfer.access
 
 // The wire can use the user's buffer, and so can a peer that stages.
 bool goes_without_pool(const Transfer& transfer) {
-  if (transfer.kind == Kind::atomic) return true;
+  if (transfer.kind == Transfer::Kind::atomic) return true;
   const std::uint64_t right =
-      transfer.kind == Kind::put ? UCT_MD_MEM_ACCESS_REMOTE_GET : UCT_MD_MEM_ACCESS_REMOTE_PUT;
+      transfer.kind == Transfer::Kind::put ? UCT_MD_MEM_ACCESS_REMOTE_GET : UCT_MD_MEM_ACCESS_REMOTE_PUT;
   return transfer.access.direct && (transfer.key.direct() || (transfer.access.rights & right) != 0);
 }
 
@@ -100,7 +98,7 @@ Transfer& Initiator::admit(const Transfer& wanted) {
   transfer = wanted;
   if (transfer.link->state.outgoing.transfers++ == 0) ++busy_links_;
   ++transfer.origin->transfers;
-  if (transfer.kind != Kind::get) ++transfer.origin->writes;
+  if (transfer.kind != Transfer::Kind::get) ++transfer.origin->writes;
   meter_.admit(transfer.length);
   return transfer;
 }
@@ -126,7 +124,7 @@ bool Initiator::plan(Transfer& transfer) {
     if (peer == nullptr) return false;
     if (const Result<> good = check_key(transfer); !good) return fail(transfer, good.error(), false), true;
     transfer.path = choose_between_gpus(transfer, *peer);
-  } else if (!resources_.is_local() || transfer.kind == Kind::atomic ||
+  } else if (!resources_.is_local() || transfer.kind == Transfer::Kind::atomic ||
              resources_.registry.settings().allows(Route::staged)) {
     // Across a network, the registries refuse the buffers that would have to be staged.
     transfer.path = Path::staged;
@@ -195,7 +193,7 @@ std::size_t Initiator::fragment_size_for(const Transfer& transfer) const {
   if (transfer.path == Path::relay) {
     return std::min(std::bit_floor(resources_.registry.settings().relay_bytes / 8), kMaxRelayFragment);
   }
-  if (transfer.unpack != nullptr || transfer.kind == Kind::atomic) return transfer.length;
+  if (transfer.unpack != nullptr || transfer.kind == Transfer::Kind::atomic) return transfer.length;
   std::size_t size = kMaxFragment;
   if (transfer.access.route == Route::host && transfer.key.route() == Route::host) {
     size = kHostFragment;
@@ -266,7 +264,7 @@ Initiator::Part& Initiator::cut(Transfer& transfer, std::size_t length, bool is_
   if (parts_.all().size() != made) part.tag = made;
   part.role = this;
   part.link = transfer.link;
-  part.sends = transfer.kind == Kind::put;
+  part.sends = transfer.kind == Transfer::Kind::put;
   part.address = transfer.local + transfer.started;
   part.length = length;
   part.step = Part::Step::queued;
@@ -302,7 +300,7 @@ bool Initiator::post(Fragment& fragment) {
   const bool pooled = part.block.budget != nullptr;
   const WirePool& host = resources_.host();
 
-  if (transfer.key.direct() && transfer.kind != Kind::atomic) {
+  if (transfer.key.direct() && transfer.kind != Transfer::Kind::atomic) {
     const WireAddress here =
         pooled ? host.for_wire(part.block.offset) : WireAddress{part.address, access.local_key};
     const WireAddress there{remote, static_cast<std::uint32_t>(transfer.key.token())};
@@ -372,7 +370,7 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
       mapper_.stop_relaying(*link.local_peer(), user_of(*transfer), transfer->key.token());
     }
     fail(*transfer, refused_by_peer(*transfer, error_in(reply)), !is_users_mistake(reply.status));
-  } else if (transfer != nullptr && transfer->kind == Kind::atomic && transfer->local != 0) {
+  } else if (transfer != nullptr && transfer->kind == Transfer::Kind::atomic && transfer->local != 0) {
     const auto narrow = static_cast<std::uint32_t>(reply.value);
     const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
     std::memcpy(reinterpret_cast<void*>(transfer->local), value, transfer->length);
@@ -402,7 +400,7 @@ void Initiator::fail(Transfer& transfer, const Error& error, bool may_retry) {
     last_refusal_ = error.message;
   } else {
     refuse(*transfer.link, *transfer.origin, error);
-    if (transfer.kind == Kind::put && !is_users_mistake(error.status))
+    if (transfer.kind == Transfer::Kind::put && !is_users_mistake(error.status))
       transfer.origin->lost_put = error.status;
   }
   const bool was_unstarted = transfer.unstarted;
@@ -489,7 +487,7 @@ unsigned Initiator::run_completions(Queue<Transfer>& finished) {
     Transfer& transfer = finished.pop();
     if (--transfer.link->state.outgoing.transfers == 0) --busy_links_;
     ++transfer.origin->completed;
-    if (transfer.kind != Kind::get) --transfer.origin->writes;
+    if (transfer.kind != Transfer::Kind::get) --transfer.origin->writes;
     --std::exchange(transfer.origin, nullptr)->transfers;
     meter_.complete(transfer.length);
     transfers_.give_back(transfer);

@@ -19,9 +19,9 @@ thread_local Opening opening;
 
 Error carries_nothing() { return fail(UCS_ERR_UNREACHABLE, "skua_auto carries nothing"); }
 
-class Interface final : public ucx::Interface {
+class MarkerInterface final : public ucx::Interface {
  public:
-  explicit Interface(const ucx::InterfaceArguments& arguments)
+  explicit MarkerInterface(const ucx::InterfaceArguments& arguments)
       : ucx::Interface(arguments, ucx::endpoint_operations<ucx::Endpoint>()) {
     ops.iface_progress_enable = [](uct_iface_h, unsigned) {};
   }
@@ -36,9 +36,9 @@ class Interface final : public ucx::Interface {
   ucs_status_t flush(unsigned /*flags*/) override { return UCS_OK; }
 };
 
-class Domain final : public ucx::Domain {
+class MarkerDomain final : public ucx::Domain {
  public:
-  Domain() { opening = {alive_, {}}; }
+  MarkerDomain() { opening = {alive_, {}}; }
 
   void describe(ucx::abi::DomainAttributes& /*attributes*/) const override {}
 
@@ -46,7 +46,7 @@ class Domain final : public ucx::Domain {
   std::vector<ucx::TransportDevice> devices() const override { return {{"memory", UCT_DEVICE_TYPE_SELF}}; }
 
   Result<std::unique_ptr<ucx::Interface>> open_interface(const ucx::InterfaceArguments& arguments) override {
-    return std::unique_ptr<ucx::Interface>(std::make_unique<Interface>(arguments));
+    return std::unique_ptr<ucx::Interface>(std::make_unique<MarkerInterface>(arguments));
   }
   Result<uct_mem_h> register_memory(void* /*address*/, std::size_t /*length*/,
                                     std::uint64_t /*flags*/) override {
@@ -67,7 +67,7 @@ constinit const ucx::Plugin kMarker{
     .domain_names = [] { return std::vector<std::string>{kName}; },
     .open_domain = [](const std::string& /*name*/, const Settings& /*settings*/,
                       const void* /*texts*/) -> Result<std::unique_ptr<ucx::Domain>> {
-      return std::unique_ptr<ucx::Domain>(std::make_unique<Domain>());
+      return std::unique_ptr<ucx::Domain>(std::make_unique<MarkerDomain>());
     },
 };
 
