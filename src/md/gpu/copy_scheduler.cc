@@ -330,6 +330,13 @@ std::chrono::nanoseconds CopyScheduler::extra_delay_within(const Allocation& use
   return std::max(within - staging, Clock::duration());
 }
 
+void CopyScheduler::adopt_delay(const Allocation& user, std::chrono::nanoseconds delay) {
+  const std::lock_guard lock(mutex_);
+  for (const auto& lane : lanes_) {
+    if (lane->kind == Kind::within_gpus && lane->serves(user)) lane->delay.adopt(delay, Clock::now());
+  }
+}
+
 void CopyScheduler::add_detour(const Allocation& user, std::chrono::nanoseconds extra, bool is_time_sliced) {
   const std::lock_guard lock(mutex_);
   for (const auto& lane : lanes_) {

@@ -68,6 +68,9 @@ class CopyScheduler {
   // Of copies within `user`'s GPU, beyond that of staging there and back.
   std::chrono::nanoseconds extra_delay_within(const Allocation& user) const;
 
+  // A peer has met that delay on the same GPU.
+  void adopt_delay(const Allocation& user, std::chrono::nanoseconds delay);
+
   // Staging has taken `extra` more than such a copy would on a free GPU.
   void add_detour(const Allocation& user, std::chrono::nanoseconds extra, bool is_time_sliced);
 

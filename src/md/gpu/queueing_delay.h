@@ -46,6 +46,13 @@ class QueueingDelay {
     detours_ = {};
   }
 
+  // Another process has met this wait on the same GPU. Our batches miss it if they follow that one's closely.
+  void adopt(Clock::duration waited, Clock::time_point now) {
+    if (waited < kLongWait || waited < 2 * delay_) return;
+    samples_.fill(waited);
+    record(waited, now);
+  }
+
   // Time that was spent on a slower way to avoid the delay.
   void add_detour(Clock::duration extra) { detours_ += extra; }
 

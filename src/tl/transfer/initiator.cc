@@ -164,12 +164,9 @@ std::optional<Path> Initiator::choose_between_gpus(Transfer& transfer, LocalPeer
   possible.set(Path::staged);
   Load load = meter_.load_for(transfer.length);
   load.extra_delay = resources_.copies.extra_delay_within(user);
-  const bool same_gpu = PeerMapper::is_on_same_gpu(peer, user, transfer.key.token());
   load.is_time_sliced =
-      same_gpu && !peer.is_this_process && user.runtime->devices()[user.device].is_time_sliced;
-  // Side by side on one GPU, the peer meets the kernels that we meet, and our own measure is the newer.
-  if (!possible.has(Path::ipc) && (!same_gpu || load.is_time_sliced))
-    load.peer_delay = peer.relay_delay.expected();
+      PeerMapper::sharing_with(peer, user, transfer.key.token()) == PeerMapper::Sharing::time_sliced;
+  if (!possible.has(Path::ipc)) load.peer_delay = peer.relay_delay.expected();
   StagingTimer::Record* timing = nullptr;
   if (has_choice && depends_on_staging_cost(load)) {
     timing = &timer_.record_for(transfer.length, load);
@@ -375,11 +372,21 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
     const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
     std::memcpy(reinterpret_cast<void*>(transfer->local), value, transfer->length);
   } else if (transfer != nullptr && transfer->path == Path::relay && reply.value != 0) {
-    const std::chrono::nanoseconds waited(std::min(reply.value - 1, kLongestReportedWait));
-    link.local_peer()->relay_delay.record(waited, md::QueueingDelay::Clock::now());
+    take_peers_delay(*transfer, std::chrono::nanoseconds(std::min(reply.value - 1, kLongestReportedWait)));
   }
   moved(part);
   return {};
+}
+
+// Side by side, our own probes can tell when the wait has ended, and far sooner than another relay may.
+void Initiator::take_peers_delay(const Transfer& transfer, std::chrono::nanoseconds delay) {
+  LocalPeer& peer = *transfer.link->local_peer();
+  if (PeerMapper::sharing_with(peer, user_of(transfer), transfer.key.token()) !=
+      PeerMapper::Sharing::side_by_side) {
+    peer.relay_delay.record(delay, md::QueueingDelay::Clock::now());
+  } else if (delay.count() != 0) {
+    resources_.copies.adopt_delay(user_of(transfer), delay);
+  }
 }
 
 void Initiator::finish(Part& part) {

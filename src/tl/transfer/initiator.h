@@ -98,6 +98,7 @@ class Initiator final : public Role {
   Transfer& admit(const Transfer& wanted);
   bool plan(Transfer& transfer);
   std::optional<Path> choose_between_gpus(Transfer& transfer, LocalPeer& peer);
+  void take_peers_delay(const Transfer& transfer, std::chrono::nanoseconds delay);
   std::size_t fragment_size_for(const Transfer& transfer) const;
   bool start_mapped(Transfer& transfer);
   bool start_pooled(Transfer& transfer);

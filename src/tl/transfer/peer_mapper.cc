@@ -44,8 +44,11 @@ void PeerMapper::stop_relaying(LocalPeer& peer, const md::Allocation& user, std:
   pairing(peer, user, peer.directory->key(token)).relays = false;
 }
 
-bool PeerMapper::is_on_same_gpu(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token) {
-  return user.runtime->devices()[user.device].id == peer.directory->key(token).device;
+PeerMapper::Sharing PeerMapper::sharing_with(const LocalPeer& peer, const md::Allocation& user,
+                                             std::uint64_t token) {
+  const md::Device& device = user.runtime->devices()[user.device];
+  if (device.id != peer.directory->key(token).device) return Sharing::none;
+  return device.is_time_sliced && !peer.is_this_process ? Sharing::time_sliced : Sharing::side_by_side;
 }
 
 LocalPeer::Pairing& PeerMapper::pairing(LocalPeer& peer, const md::Allocation& user,

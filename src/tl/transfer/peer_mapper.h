@@ -21,8 +21,9 @@ class PeerMapper {
   Paths possible_paths(LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
   void stop_relaying(LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
 
-  // Whether the two ends' copies need a time slice each, of one GPU.
-  static bool is_on_same_gpu(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
+  // Whether the two ends are on one GPU, and their copies then need a time slice each.
+  enum class Sharing : std::uint8_t { none, side_by_side, time_sliced };
+  static Sharing sharing_with(const LocalPeer& peer, const md::Allocation& user, std::uint64_t token);
 
   // The mapping of the peer's allocation at `address`, or null until the peer has sent its handle.
   Result<md::Import*> locate(Link& link, const md::Allocation& user, std::uint64_t token,

@@ -154,6 +154,20 @@ TEST(QueueingDelay, WantsFewerProbesWhereProcessesTakeTurns) {
   EXPECT_TRUE(delay.wants_probe(now, true));
 }
 
+TEST(QueueingDelay, AnAdoptedWaitOutlastsAQuickBatchButNotAQuickProbe) {
+  const auto now = md::QueueingDelay::Clock::now();
+  md::QueueingDelay delay(md::QueueingDelay::kHasDetour);
+  for (int i = 0; i < 100; ++i) delay.record(0us, now);
+  delay.adopt(100us, now);
+  EXPECT_EQ(delay.measured(), 0us);
+  delay.adopt(800us, now);
+  delay.record(0us, now);
+  EXPECT_EQ(delay.measured(), 700us);
+  ASSERT_TRUE(delay.wants_probe(now + 20ms));
+  delay.record(0us, now + 20ms);
+  EXPECT_EQ(delay.measured(), 0us);
+}
+
 TEST(QueueingDelay, NoticesAWaitAfterALongCalm) {
   const auto now = md::QueueingDelay::Clock::now();
   md::QueueingDelay delay(md::QueueingDelay::kHasDetour);

@@ -366,6 +366,20 @@ TEST_F(Routes, ARelayGivesWayToStagingWhileOnlyThePeersGpuIsBusy) {
   EXPECT_LT(bytes_by("relay") - before, 5 * kMiB);
 }
 
+TEST_F(Routes, AWaitThatOnlyThePeerMeetsOnOurGpuLeadsToStagingToo) {
+  Guarded buffer(Memory::cuda, kMiB);
+  const ScopedEnvironment at_the_peer("SKUA_SIM_SLICE_US", "100000");
+  RemoteRank other(Memory::cuda_pool, kMiB);
+  Rank own;
+  const Rank::Peer& peer = own.connect(other.card());
+  const std::uint64_t before = bytes_by("relay");
+  for (int round = 0; round < 20; ++round) {
+    ASSERT_EQ(own.wait(own.get(peer, buffer.data(), buffer.size())), UCS_OK);
+  }
+  EXPECT_GT(bytes_by("relay") - before, 0);
+  EXPECT_LT(bytes_by("relay") - before, 15 * kMiB);
+}
+
 TEST_F(Routes, NoTransferWaitsToSeeWhetherTheGpuIsStillBusy) {
   RemoteRank other(Memory::cuda, 1000);
   Guarded buffer(Memory::cuda, 1000);
