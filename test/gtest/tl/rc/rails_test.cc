@@ -1,3 +1,4 @@
+#include <cstdlib>
 #include <cstring>
 #include <deque>
 
@@ -22,7 +23,9 @@ class Rails : public RcTest {
   static void TearDownTestSuite() { shell(kNoSecondCable); }
 
   Rails() {
-    set("UCX_SKUA_RC_TIMEOUT", "2s");
+    // A whole handshake must fit into one timeout, under a sanitizer too.
+    const char* slowness = std::getenv("SKUA_SLOWNESS");
+    set("UCX_SKUA_RC_TIMEOUT", slowness != nullptr && std::stoi(slowness) > 1 ? "6s" : "2s");
     for (const std::string end : {"veth0", "veth1"})
       shell("tc qdisc add dev " + end + " root netem loss 0%", "tc qdisc del dev " + end + " root");
   }
