@@ -39,6 +39,8 @@ scratch=$(mktemp -d)
 limit=60
 [[ ! -e /run/skua-vm ]] || limit=180 # emulation is slow, and more so on a busy host
 export build
+# UCX otherwise spins for 50 ms at each function that it hooks, which is most of a short process's life.
+export UCX_MEM_BISTRO_GRACE_DURATION=5ms
 declare -A _count=([passed]=0 [failed]=0 [skipped]=0)
 _groups=()
 

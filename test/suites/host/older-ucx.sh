@@ -2,6 +2,7 @@
 # The one build under each older UCX.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
+unset UCX_MEM_BISTRO_GRACE_DURATION # older UCX warns of it
 # shellcheck source=test/suites/transfers.bash
 source "$top/test/suites/transfers.bash"
 

@@ -2,6 +2,7 @@
 # UCX as Python's wheels bring it: renamed, opened late and locally, of any version, and beside another.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
+unset UCX_MEM_BISTRO_GRACE_DURATION # two UCXs must get the chance to hook at the same time
 # shellcheck source=test/suites/transfers.bash
 source "$top/test/suites/transfers.bash"
 

@@ -2,6 +2,7 @@
 # skua_rc under the older UCX releases, each in a boot of the Soft-RoCE machine, and a build from the oldest headers.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
+unset UCX_MEM_BISTRO_GRACE_DURATION # older UCX warns of it
 # shellcheck source=test/suites/transfers.bash
 source "$top/test/suites/transfers.bash"
 
