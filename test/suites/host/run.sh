@@ -2,6 +2,7 @@
 # skua_run by itself; the MPI suites use it in earnest.
 # shellcheck source=test/suites/lib.sh
 source "$(dirname "$0")/../lib.sh"
+unset UCX_MEM_BISTRO_GRACE_DURATION # skua_run would pass it on
 unset UCX_MODULE_DIR UCX_TLS
 
 check_output "it loads skua, without a warning" '^tag_bw .* (staged|ipc)' \
