@@ -15,6 +15,7 @@ libskuacore_la_SOURCES += \
 	src/tl/transfer/relay_pool.cc src/tl/transfer/relay_pool.h \
 	src/tl/transfer/resources.cc src/tl/transfer/resources.h \
 	src/tl/transfer/responder.cc src/tl/transfer/responder.h \
+	src/tl/transfer/path_chooser.cc src/tl/transfer/path_chooser.h \
 	src/tl/transfer/staging_timer.cc src/tl/transfer/staging_timer.h \
 	src/tl/transfer/load_meter.h \
 	src/tl/transfer/link.h \

@@ -123,7 +123,10 @@ bool Initiator::plan(Transfer& transfer) {
     LocalPeer* peer = transfer.link->local_peer();
     if (peer == nullptr) return false;
     if (const Result<> good = check_key(transfer); !good) return fail(transfer, good.error(), false), true;
-    transfer.path = choose_between_gpus(transfer, *peer);
+    const PathChooser::Choice choice = chooser_.choose(*peer, user, transfer.key.token(), transfer.length,
+                                                       meter_.load_for(transfer.length), transfer.refused);
+    transfer.path = choice.path;
+    transfer.timing = choice.timing;
   } else if (!resources_.is_local() || transfer.kind == Transfer::Kind::atomic ||
              resources_.registry.settings().allows(Route::staged)) {
     // Across a network, the registries refuse the buffers that would have to be staged.
@@ -155,32 +158,6 @@ bool Initiator::plan(Transfer& transfer) {
   fail(transfer, opened.error(), true);
   transfer.path.reset();
   return true;
-}
-
-std::optional<Path> Initiator::choose_between_gpus(Transfer& transfer, LocalPeer& peer) {
-  const md::Allocation& user = user_of(transfer);
-  Paths possible = mapper_.possible_paths(peer, user, transfer.key.token());
-  const bool has_choice = possible.has(Path::ipc) || possible.has(Path::relay);
-  possible.set(Path::staged);
-  Load load = meter_.load_for(transfer.length);
-  load.extra_delay = resources_.copies.extra_delay_within(user);
-  load.is_time_sliced =
-      PeerMapper::sharing_with(peer, user, transfer.key.token()) == PeerMapper::Sharing::time_sliced;
-  if (!possible.has(Path::ipc)) load.peer_delay = peer.relay_delay.expected();
-  StagingTimer::Record* timing = nullptr;
-  if (has_choice && depends_on_staging_cost(load)) {
-    timing = &timer_.record_for(transfer.length, load);
-    load.staging_cost = timing->cost(load, StagingTimer::Clock::now());
-  }
-  const auto path = choose_path(resources_.registry.settings(), possible.without(transfer.refused), load);
-  if (path == Path::staged) transfer.timing = timing;
-  if (path == Path::staged && has_choice) {
-    const std::chrono::nanoseconds cost = cost_of_staging(load);
-    resources_.copies.add_detour(user, cost, load.is_time_sliced);
-    peer.relay_delay.add_detour(cost);
-  }
-  launches_wait_ = path != Path::staged && load.extra_delay.count() != 0;
-  return path;
 }
 
 // A staged message that travels alone is cut so that its own copies overlap. In a stream, messages overlap
@@ -372,21 +349,11 @@ Result<> Initiator::take_reply(Link& link, const Message& reply) {
     const void* value = transfer->length == sizeof narrow ? static_cast<const void*>(&narrow) : &reply.value;
     std::memcpy(reinterpret_cast<void*>(transfer->local), value, transfer->length);
   } else if (transfer != nullptr && transfer->path == Path::relay && reply.value != 0) {
-    take_peers_delay(*transfer, std::chrono::nanoseconds(std::min(reply.value - 1, kLongestReportedWait)));
+    chooser_.take_peers_delay(*link.local_peer(), user_of(*transfer), transfer->key.token(),
+                              std::chrono::nanoseconds(std::min(reply.value - 1, kLongestReportedWait)));
   }
   moved(part);
   return {};
-}
-
-// Side by side, our own probes can tell when the wait has ended, and far sooner than another relay may.
-void Initiator::take_peers_delay(const Transfer& transfer, std::chrono::nanoseconds delay) {
-  LocalPeer& peer = *transfer.link->local_peer();
-  if (PeerMapper::sharing_with(peer, user_of(transfer), transfer.key.token()) !=
-      PeerMapper::Sharing::side_by_side) {
-    peer.relay_delay.record(delay, md::QueueingDelay::Clock::now());
-  } else if (delay.count() != 0) {
-    resources_.copies.adopt_delay(user_of(transfer), delay);
-  }
 }
 
 void Initiator::finish(Part& part) {

@@ -7,6 +7,7 @@
 #include <string>
 
 #include "tl/transfer/load_meter.h"
+#include "tl/transfer/path_chooser.h"
 #include "tl/transfer/peer_mapper.h"
 #include "tl/transfer/relay_pool.h"
 #include "tl/transfer/resources.h"
@@ -71,8 +72,7 @@ class Initiator final : public Role {
 
   bool has_transfers() const { return !meter_.is_idle(); }
 
-  // The last transfer went within a GPU on which each launch waits anew.
-  bool launches_wait() const { return launches_wait_; }
+  bool launches_wait() const { return chooser_.launches_wait(); }
 
   bool post(Fragment& fragment) override;
   void copied(Fragment& fragment) override;
@@ -97,8 +97,6 @@ class Initiator final : public Role {
   Result<> check_key(const Transfer& transfer) const;
   Transfer& admit(const Transfer& wanted);
   bool plan(Transfer& transfer);
-  std::optional<Path> choose_between_gpus(Transfer& transfer, LocalPeer& peer);
-  void take_peers_delay(const Transfer& transfer, std::chrono::nanoseconds delay);
   std::size_t fragment_size_for(const Transfer& transfer) const;
   bool start_mapped(Transfer& transfer);
   bool start_pooled(Transfer& transfer);
@@ -119,8 +117,8 @@ class Initiator final : public Role {
   Queue<Transfer> finished_;
   LoadMeter meter_;
   StagingTimer timer_;
+  PathChooser chooser_{resources_, mapper_, timer_};
   std::size_t busy_links_ = 0;
-  bool launches_wait_ = false;
   std::string last_refusal_;  // of a path
 };
 
