@@ -65,6 +65,7 @@ TEST_F(PathChoice, TimeSlicesCountBeforeAnyWaitIsMeasuredButStageNoLongTransfer)
   EXPECT_EQ(choose_path(settings, unshareable, {384 * kKiB, 6, 0us, true}), Path::staged);
   EXPECT_EQ(choose_path(settings, all, {384 * kKiB, 6, 0us, true}), Path::ipc);
   EXPECT_EQ(choose_path(settings, all, {64 * kMiB, 1, 3ms, true}), Path::ipc);
+  EXPECT_EQ(choose_path(settings, all, {16 * kMiB, 1, 3ms, true, 0.06}), Path::ipc);
 }
 
 TEST(StagingCost, IsMeasuredOnlyWhereItCanDecide) {

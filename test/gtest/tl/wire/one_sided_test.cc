@@ -400,6 +400,23 @@ TEST_F(Routes, NoTransferWaitsToSeeWhetherTheGpuIsStillBusy) {
   EXPECT_TRUE(own.until([&] { return takes("ipc"); }));
 }
 
+struct Launches {
+  std::uint64_t while_posting;
+  std::uint64_t in_all;
+};
+
+Launches put_in_blocks(Rank& own, const Rank::Peer& peer, Guarded& buffer, std::size_t block) {
+  sim::Control* sim = sim::control();
+  const std::uint64_t before = sim->calls("cuLaunchKernel");
+  std::vector<void*> puts;
+  for (std::size_t at = 0; at < buffer.size(); at += block)
+    puts.push_back(own.put(peer, buffer.data() + at, block, at));
+  const std::uint64_t while_posting = sim->calls("cuLaunchKernel") - before;
+  EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  for (void* put : puts) EXPECT_EQ(own.wait(put), UCS_OK);
+  return {while_posting, sim->calls("cuLaunchKernel") - before};
+}
+
 TEST_F(Routes, ALongRequestStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
   constexpr std::size_t kBlocks = 600;
   constexpr std::size_t kBlock = 4096;
@@ -408,15 +425,7 @@ TEST_F(Routes, ALongRequestStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
   Guarded buffer(Memory::cuda, kBlocks * kBlock);
   Rank own;
   const Rank::Peer& peer = own.connect(other.card());
-  const auto launches = [&] {
-    const std::uint64_t before = sim->calls("cuLaunchKernel");
-    std::vector<void*> puts;
-    for (std::size_t at = 0; at < buffer.size(); at += kBlock)
-      puts.push_back(own.put(peer, buffer.data() + at, kBlock, at));
-    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
-    for (void* put : puts) EXPECT_EQ(own.wait(put), UCS_OK);
-    return sim->calls("cuLaunchKernel") - before;
-  };
+  const auto launches = [&] { return put_in_blocks(own, peer, buffer, kBlock).in_all; };
   sim->settings().delay_us = 0;
   ASSERT_TRUE(own.until([&] { return launches() == 3; }));
   sim->settings().slice_us = 20'000;
@@ -432,16 +441,7 @@ TEST_F(Routes, ALongRelayStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
   Guarded buffer(Memory::cuda, kBlocks * kBlock);
   Rank own;
   const Rank::Peer& peer = own.connect(other.card());
-  const auto starts_early = [&] {
-    const std::uint64_t before = sim->calls("cuLaunchKernel");
-    std::vector<void*> puts;
-    for (std::size_t at = 0; at < buffer.size(); at += kBlock)
-      puts.push_back(own.put(peer, buffer.data() + at, kBlock, at));
-    const bool has_launched = sim->calls("cuLaunchKernel") != before;
-    EXPECT_EQ(own.wait(own.flush(peer)), UCS_OK);
-    for (void* put : puts) EXPECT_EQ(own.wait(put), UCS_OK);
-    return has_launched;
-  };
+  const auto starts_early = [&] { return put_in_blocks(own, peer, buffer, kBlock).while_posting != 0; };
   sim->settings().delay_us = 0;
   ASSERT_TRUE(own.until(starts_early));
   sim->settings().slice_us = 20'000;
