@@ -20,6 +20,7 @@ libmdcuda_la_CPPFLAGS = $(AM_CPPFLAGS) $(CUDA_CPPFLAGS)
 libmdcuda_la_SOURCES = \
 	src/md/cuda/contexts.cc src/md/cuda/contexts.h \
 	src/md/cuda/driver.cc src/md/cuda/driver.h \
+	src/md/cuda/free_hooks.cc src/md/cuda/free_hooks.h \
 	src/md/cuda/idle_gate.cc src/md/cuda/idle_gate.h \
 	src/md/cuda/kernel.cc src/md/cuda/kernel.h src/md/cuda/kernel_source.cc src/md/cuda/kernel_source.h \
 	src/md/cuda/queue.h src/md/cuda/device_queue.cc src/md/cuda/engine_queue.cc src/md/cuda/staging_queue.cc \
@@ -54,6 +55,7 @@ libskuacore_la_SOURCES += \
 	src/md/route/reason.h
 
 libskuacore_la_SOURCES += \
+	src/md/registry/allocation_leases.cc src/md/registry/allocation_leases.h \
 	src/md/registry/binding.cc src/md/registry/binding.h \
 	src/md/registry/chunk_runs.cc src/md/registry/chunk_runs.h \
 	src/md/registry/directory.cc src/md/registry/directory.h \
@@ -62,6 +64,7 @@ libskuacore_la_SOURCES += \
 	src/md/registry/lease.cc src/md/registry/lease.h \
 	src/md/registry/idle_cache.cc src/md/registry/idle_cache.h \
 	src/md/registry/nic.h \
+	src/md/registry/range.h \
 	src/md/registry/registry.cc src/md/registry/registry.h \
 	src/md/registry/remote_key.cc src/md/registry/remote_key.h \
 	src/md/registry/route_choice.cc src/md/registry/route_choice.h

@@ -8,6 +8,7 @@
 #include <ucs/datastruct/list.h>
 
 #include <array>
+#include <atomic>
 #include <cerrno>
 #include <cstdio>
 #include <thread>
@@ -27,11 +28,16 @@ struct RelocationPatch {
   char** spared_libraries = nullptr;
 };
 extern "C" ucs_status_t ucm_reloc_modify(RelocationPatch* patch);
+extern "C" ucs_status_t ucm_bistro_patch(void* function, void* replacement, const char* name, void** original,
+                                         void** restore_point);
 
 namespace {
 
 // A newer UCX writes more than an older header declares.
 using CacheEntry = std::array<ucs_memory_info_t, 2>;
+
+std::atomic<FreeListener> free_listener;
+thread_local bool is_reporting_free = false;
 
 // Two UCXs that hook a driver at once crash: one makes a page read-only again while the other patches it.
 // Each has its own copy of skua, so the lock is the kernel's.
@@ -61,20 +67,6 @@ void remember(const MemoryRange& range) {
   }
 }
 
-// A wheel may have renamed the module, and another UCX in the process may have one of its own.
-bool has_hook_module(const std::string& vendor) {
-  const std::string name = "ucm_" + vendor;
-  for (const std::string& file : loaded_libraries(name)) {
-    if (file.find(name, file.rfind('/') + 1) == std::string::npos) break;
-    void* module = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
-    if (module == nullptr) continue;
-    const bool ours = dlsym(module, "ucm_event_dispatch") == reinterpret_cast<void*>(&ucm_event_dispatch);
-    dlclose(module);
-    if (ours) return true;
-  }
-  return false;
-}
-
 }  // namespace
 
 void report_free(const MemoryRange& range) {
@@ -83,8 +75,23 @@ void report_free(const MemoryRange& range) {
   event.mem_type.size = range.length;
   event.mem_type.mem_type = to_running(range.type);
   ucm_event_enter();
+  is_reporting_free = true;
   ucm_event_dispatch(UCM_EVENT_MEM_TYPE_FREE, &event);
+  is_reporting_free = false;
   ucm_event_leave();
+}
+
+void watch_gpu_frees(FreeListener listener) {
+  free_listener = listener;
+  const ucm_event_callback_t tell = [](ucm_event_type_t, ucm_event_t* event, void*) {
+    const auto begin = reinterpret_cast<std::uintptr_t>(event->mem_type.address);
+    free_listener.load()(begin, begin + event->mem_type.size, is_reporting_free);
+  };
+  ucm_set_event_handler(UCM_EVENT_MEM_TYPE_FREE | UCM_EVENT_FLAG_NO_INSTALL, 0, tell, nullptr);
+}
+
+void announce_gpu_free(std::uintptr_t begin, std::uintptr_t end) {
+  if (const FreeListener listener = free_listener) listener(begin, end, false);
 }
 
 bool is_split_in_cache(std::uintptr_t base, std::size_t length) {
@@ -105,6 +112,20 @@ void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes
   remember(range);
 }
 
+// A wheel may have renamed the module, and another UCX in the process may have one of its own.
+bool has_hook_module(const std::string& vendor) {
+  const std::string name = "ucm_" + vendor;
+  for (const std::string& file : loaded_libraries(name)) {
+    if (file.find(name, file.rfind('/') + 1) == std::string::npos) break;
+    void* module = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
+    if (module == nullptr) continue;
+    const bool ours = dlsym(module, "ucm_event_dispatch") == reinterpret_cast<void*>(&ucm_event_dispatch);
+    dlclose(module);
+    if (ours) return true;
+  }
+  return false;
+}
+
 bool hooks_are_live(const std::string& vendor) {
   // UCX loads and installs its hook modules when somebody first subscribes.
   constexpr int kEvents = UCM_EVENT_MEM_TYPE_ALLOC | UCM_EVENT_MEM_TYPE_FREE;
@@ -113,8 +134,7 @@ bool hooks_are_live(const std::string& vendor) {
   if (ucm_set_event_handler(kEvents, 0, ignore, nullptr) != UCS_OK) return false;
   ucm_unset_event_handler(kEvents, ignore, nullptr);
   // UCX reports success in any mode, but only patched code sees calls through dlsym or a static CUDA runtime.
-  if (vendor == "cuda" && !abi::has_field(ucm_global_opts.cuda_hook_modes, UCM_MMAP_HOOK_BISTRO))
-    return false;
+  if (vendor == "cuda" && !may_patch_cuda()) return false;
   return has_hook_module(vendor);
 }
 
@@ -141,6 +161,17 @@ bool watch_mappings(MappingListener listener) {
 bool redirect_calls(const char* symbol, void* replacement) {
   // UCX keeps it, for the libraries that are loaded later.
   return ucm_reloc_modify(new RelocationPatch{symbol, replacement}) == UCS_OK;
+}
+
+bool may_hook() { return ucm_global_opts.enable_events != 0; }
+
+bool may_patch_cuda() {
+  return may_hook() && abi::has_field(ucm_global_opts.cuda_hook_modes, UCM_MMAP_HOOK_BISTRO);
+}
+
+bool patch_function(const char* name, void* function, void* replacement, void** original) {
+  const HookInstallationLock lock;
+  return ucm_bistro_patch(function, replacement, name, original, nullptr) == UCS_OK;
 }
 
 ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index) {

@@ -22,13 +22,24 @@ struct MemoryRange {
 // Drops the range from UCX's registration caches and its memory-type cache.
 void report_free(const MemoryRange& range);
 
+// From now on, calls `listener` before GPU memory is freed, and with `may_be_live` for each report_free().
+// Where the length is not known, the range is the allocation's first byte.
+using FreeListener = void (*)(std::uintptr_t begin, std::uintptr_t end, bool may_be_live);
+void watch_gpu_frees(FreeListener listener);
+
+// Calls that listener, for a free that is about to happen and that UCX's hooks may not see.
+void announce_gpu_free(std::uintptr_t begin, std::uintptr_t end);
+
 // Answers what `attributes` asks for, except the dma-buf, and tells the memory-type cache.
 void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes);
 
 // Whether the memory-type cache knows the start of the range, but cannot answer for all of it.
 bool is_split_in_cache(std::uintptr_t base, std::size_t length);
 
-// Whether UCX's own allocation hooks for "cuda" or "rocm" work in this process. Installs them if they can.
+// Whether UCX has loaded the module with its allocation hooks for "cuda" or "rocm".
+bool has_hook_module(const std::string& vendor);
+
+// Whether those hooks work in this process. Installs them if they can.
 bool hooks_are_live(const std::string& vendor);
 
 // Makes UCP ask the memory domains about each buffer, where a miss in the cache would mean "host".
@@ -44,6 +55,14 @@ bool watch_mappings(MappingListener listener);
 
 // Sends every library's calls of `symbol` to `replacement`, in the way of UCX's own ROCm hooks.
 bool redirect_calls(const char* symbol, void* replacement);
+
+// Whether UCX's settings allow hooks at all, and hooks in the code of CUDA's driver.
+bool may_hook();
+bool may_patch_cuda();
+
+// Sends all calls of `function` to `replacement`, in the way of UCX's own CUDA hooks. It takes 50 ms, and
+// fails on a function that has been patched already.
+bool patch_function(const char* name, void* function, void* replacement, void** original);
 
 // A vendor's GPU number `index` in UCX's topology, under the id that UCX's own CUDA transports give it.
 ucs_sys_device_t add_gpu_to_topology(const std::string& pci_address, int index);

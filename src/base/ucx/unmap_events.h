@@ -4,13 +4,8 @@
 #include <cstdint>
 #include <functional>
 
-// Memory that leaves the process, as UCX's hooks report it. Without hooks UCP caches no registrations.
+// Host memory that leaves the process, as UCX's hooks report it. Without hooks UCP caches no registrations.
 namespace skua::ucx {
-
-using RangeListener = void (*)(std::uintptr_t begin, std::uintptr_t end);
-
-// From now on, calls `listener` before GPU memory is freed. It may be called for live memory too.
-void watch_gpu_frees(RangeListener listener);
 
 // The host ranges that have been unmapped since the object was made or last asked.
 class HostUnmaps {
@@ -22,6 +17,22 @@ class HostUnmaps {
 
  private:
   std::uint64_t seen_;
+};
+
+// Changes with each of those.
+std::uint64_t count_unmaps();
+
+// An unmapping that starts while the object lives, and overlaps its range, waits for it. That may be inside
+// free(), so the holder must neither lock nor allocate.
+class UnmapGuard {
+ public:
+  UnmapGuard(std::uintptr_t begin, std::uintptr_t end);
+  UnmapGuard(const UnmapGuard&) = delete;
+  UnmapGuard& operator=(const UnmapGuard&) = delete;
+  ~UnmapGuard();
+
+ private:
+  std::size_t slot_;
 };
 
 // Drops a live range from UCP's registration cache. Those who hold a registration of it keep theirs.

@@ -103,6 +103,14 @@ Error Driver::failure(const char* call, CUresult result) const {
   return fail(status_of(result), "{} failed: {} ({})", call, name, static_cast<int>(result));
 }
 
+Result<> Driver::start_copy(const Copy& copy, Direction direction, CUstream stream) const {
+  if (copy.host == nullptr)
+    return SKUA_DRIVER_CALL(*this, cuMemcpyDtoDAsync, copy.device, copy.host_on_gpu, copy.length, stream);
+  if (direction == Direction::to_device)
+    return SKUA_DRIVER_CALL(*this, cuMemcpyHtoDAsync, copy.device, copy.host, copy.length, stream);
+  return SKUA_DRIVER_CALL(*this, cuMemcpyDtoHAsync, copy.host, copy.device, copy.length, stream);
+}
+
 CUresult Driver::copy_batch([[maybe_unused]] CUdeviceptr* destinations, [[maybe_unused]] CUdeviceptr* sources,
                             [[maybe_unused]] std::size_t* lengths, [[maybe_unused]] std::size_t count,
                             [[maybe_unused]] CUstream stream) const {

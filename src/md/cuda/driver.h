@@ -63,6 +63,7 @@ static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or lat
   X(cuMemAlloc)                         \
   X(cuMemAllocManaged)                  \
   X(cuMemFree)                          \
+  X(cuMemFreeAsync)                     \
   X(cuMemHostAlloc)                     \
   X(cuMemFreeHost)                      \
   X(cuMemHostRegister)                  \
@@ -84,8 +85,11 @@ static_assert(CUDA_VERSION >= 12010, "skua needs the headers of CUDA 12.1 or lat
   X(cuEventDestroy)                     \
   X(cuEventRecord)                      \
   X(cuEventQuery)                       \
-  X(cuMemcpy)                           \
-  X(cuMemcpyAsync)                      \
+  X(cuMemcpyHtoD)                       \
+  X(cuMemcpyDtoH)                       \
+  X(cuMemcpyHtoDAsync)                  \
+  X(cuMemcpyDtoHAsync)                  \
+  X(cuMemcpyDtoDAsync)                  \
   X(cuMemcpy2DAsync)
 
 // Null where the driver is older than the function.
@@ -110,6 +114,10 @@ class Driver {
     return failure(call, result);
   }
   Error failure(const char* call, CUresult result) const;
+
+  // By a call that names its direction, and so refuses freed memory. cuMemcpyAsync takes that for the host's,
+  // and crashes. Without a `host`, the copy is between GPUs.
+  Result<> start_copy(const Copy& copy, Direction direction, CUstream stream) const;
 
   // cuMemcpyBatchAsync, in whichever form the driver has it. CUDA_ERROR_NOT_SUPPORTED before 12.8.
   CUresult copy_batch(CUdeviceptr* destinations, CUdeviceptr* sources, std::size_t* lengths,

@@ -214,7 +214,8 @@ bool Queue::start_rows(const Copy& copy, std::byte* space) {
 bool Queue::start_two_rows(CUdeviceptr device, const std::byte* host, std::size_t width,
                            std::size_t host_pitch) {
   CUDA_MEMCPY2D rows{};
-  rows.srcMemoryType = rows.dstMemoryType = CU_MEMORYTYPE_UNIFIED;
+  rows.srcMemoryType = CU_MEMORYTYPE_UNIFIED;
+  rows.dstMemoryType = CU_MEMORYTYPE_DEVICE;  // see Driver::start_copy
   rows.srcDevice = reinterpret_cast<CUdeviceptr>(host);
   rows.srcPitch = host_pitch;
   rows.dstDevice = device;

@@ -14,6 +14,7 @@
 #include "base/settings.h"
 #include "md/cuda/contexts.h"
 #include "md/cuda/driver.h"
+#include "md/cuda/free_hooks.h"
 #include "md/cuda/queue.h"
 #include "md/cuda/sharing.h"
 #include "md/cuda/vendor.h"
@@ -80,6 +81,7 @@ class CudaRuntime final : public Runtime {
   std::uint64_t allocation_id(const void* address) override { return identify(address).id; }
   Result<void*> allocate(int device, MemoryKind kind, std::size_t length) override;
   Result<> free(void* address) override;
+  void hook_frees() override { cuda::hook_frees(driver_); }
   Result<> prepare_for_rdma(const Allocation& allocation) override;
   Result<std::unique_ptr<Dmabuf>> export_dmabuf(const Allocation& allocation, std::uintptr_t address,
                                                 std::size_t length) override {
@@ -457,17 +459,15 @@ Result<> CudaRuntime::copy(const Allocation& allocation, Direction direction, vo
   SKUA_TRY(resources);
   const ContextScope scope(driver_, (*resources)->context.handle);
   SKUA_TRY(scope);
-  const auto near = reinterpret_cast<CUdeviceptr>(host);
-  const bool inward = direction == Direction::to_device;
   CUstream stream = (*resources)->take_stream().first;
-  auto copied = SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, inward ? device : near, inward ? near : device,
-                                 length, stream);
+  auto copied = driver_.start_copy({static_cast<std::byte*>(host), 0, device, length}, direction, stream);
   if (copied) copied = SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, stream);
   (*resources)->put_back(stream, !copied);
   if (copied) return copied;
   // The last resort may wait for the application's kernels.
-  if (!SKUA_DRIVER_CALL(driver_, cuMemcpy, inward ? device : near, inward ? near : device, length))
-    return copied;
+  const CUresult last = direction == Direction::to_device ? driver_.cuMemcpyHtoD(device, host, length)
+                                                          : driver_.cuMemcpyDtoH(host, device, length);
+  if (last != CUDA_SUCCESS) return copied;
   return SKUA_DRIVER_CALL(driver_, cuStreamSynchronize, CU_STREAM_LEGACY);
 }
 

@@ -91,10 +91,7 @@ Result<> Stream::start_copies(std::span<const Copy> copies, Direction direction,
       break;
     copies = copies.subspan(count);
   }
-  for (const Copy& copy : copies) {
-    const auto [to, from] = ends_of(copy, direction);
-    SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, to, from, copy.length, stream_));
-  }
+  for (const Copy& copy : copies) SKUA_TRY(driver_.start_copy(copy, direction, stream_));
   return {};
 }
 
@@ -122,7 +119,7 @@ Result<> Stream::record_event(Slot& slot) {
 
 Result<> Stream::start_watched(const Copy& copy) {
   const ArrivalWatch watch({copy.host, copy.length});
-  SKUA_TRY(SKUA_DRIVER_CALL(driver_, cuMemcpyAsync, copy.host_on_gpu, copy.device, copy.length, stream_));
+  SKUA_TRY(driver_.start_copy(copy, Direction::to_host, stream_));
   watch_ = watch;
   next_query_ = std::chrono::steady_clock::now() + kWatchTime;
   ++submitted_;

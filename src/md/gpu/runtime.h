@@ -140,6 +140,10 @@ class Runtime {
   // False where the driver does not tell.
   virtual bool report_frees_to(FreeListener /*listener*/) { return false; }
 
+  // From now on ucx::watch_gpu_frees() hears of all frees, if that can be had. Where UCX has no hooks for
+  // this vendor, the first call installs some, which may take 150 ms.
+  virtual void hook_frees() {}
+
   // Must precede RDMA on either zero-copy route. It makes the application's synchronous copies really so.
   virtual Result<> prepare_for_rdma(const Allocation& allocation) = 0;
 
@@ -167,7 +171,7 @@ class Runtime {
 
   virtual Result<std::unique_ptr<CopyQueue>> create_queue(const Allocation& user, Direction direction) = 0;
 
-  // A queue between two ranges of GPU memory. A Copy's `host_on_gpu` is its source, and `host` is unused.
+  // A queue between two ranges of GPU memory. A Copy's `host_on_gpu` is its source, and `host` is null.
   // Made with one allocation at both ends, it serves all memory of that context, and its Mappings.
   virtual Result<std::unique_ptr<CopyQueue>> create_device_queue(const Allocation& /*destination*/,
                                                                  const Allocation& /*source*/) {

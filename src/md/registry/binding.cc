@@ -43,7 +43,7 @@ Binding::Binding(Range wanted, Range limits, std::uint64_t rights) : range(wante
   // Only under VMM does a buffer go on in the next allocation.
   while (allocation) {
     range.end = std::min(limits.end, allocation->base + allocation->length);
-    pieces_.push_back({{allocation->base, range.end}, allocation->id});
+    pieces_.push_back({{allocation->base, range.end}, AllocationLeases::of(*allocation)});
     access.allocation.rdma_capable &=
         allocation->rdma_capable && allocation->device == access.allocation.device;
     if (range.end >= wanted.end || allocation->kind != MemoryKind::vmm) break;
@@ -51,17 +51,30 @@ Binding::Binding(Range wanted, Range limits, std::uint64_t rights) : range(wante
   }
 }
 
-bool Binding::is_current(const Piece& piece) const {
-  return access.allocation.runtime->allocation_id(pointer(piece.range.begin)) == piece.id;
+std::span<const Binding::Piece> Binding::pieces_of(Range part) const {
+  const auto first =
+      std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.range.end <= part.begin; });
+  return {first,
+          std::find_if(first, pieces_.end(), [&](const Piece& p) { return p.range.begin >= part.end; })};
 }
 
 bool Binding::is_current(Range part) const {
-  auto piece =
-      std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.range.end <= part.begin; });
-  for (; piece != pieces_.end() && piece->range.begin < part.end; ++piece) {
-    if (!is_current(*piece)) return false;
+  return std::ranges::all_of(pieces_of(part), [](const Piece& piece) { return piece.leases->is_live(); });
+}
+
+bool Binding::acquire(Range part) {
+  if (!leases_.acquire(1)) return false;
+  for (const Piece& piece : pieces_of(part)) {
+    if (piece.leases->acquire()) continue;
+    release({part.begin, piece.range.begin});
+    return false;
   }
   return true;
+}
+
+void Binding::release(Range part) {
+  for (const Piece& piece : pieces_of(part)) piece.leases->release();
+  leases_.release(1);
 }
 
 Range Binding::piece_at(std::uintptr_t address) const {
@@ -92,7 +105,8 @@ Access Binding::access_to(Range part) const {
 }
 
 bool Binding::is_dead() const {
-  return is_gpu() && std::ranges::none_of(pieces_, [&](const Piece& piece) { return is_current(piece); });
+  return is_gpu() &&
+         std::ranges::none_of(pieces_, [](const Piece& piece) { return piece.leases->is_live(); });
 }
 
 bool Binding::is_mapped(Range part) {

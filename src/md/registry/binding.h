@@ -9,22 +9,11 @@
 
 #include "base/ucx/unmap_events.h"
 #include "md/gpu/runtime.h"
-#include "md/registry/lease.h"
+#include "md/registry/allocation_leases.h"
 #include "md/registry/nic.h"
+#include "md/registry/range.h"
 
 namespace skua::md {
-
-struct Range {
-  std::uintptr_t begin = 0;
-  std::uintptr_t end = 0;
-
-  std::size_t length() const { return end - begin; }
-  bool holds(Range other) const {
-    return begin <= other.begin && other.begin <= other.end && other.end <= end;
-  }
-  bool overlaps(Range other) const { return begin < other.end && other.begin < end; }
-  auto operator<=>(const Range&) const = default;
-};
 
 // What is wrong with a peer's use of `wanted`, under a key for `registered`.
 Result<> check_access(Range registered, std::uint64_t rights, Range wanted, std::uint64_t right);
@@ -73,10 +62,16 @@ class Binding {
   // the application has unmapped it.
   bool is_mapped(Range part);
 
-  // A peer's request holds a lease while it copies. revoke() waits for those, and no more are given.
-  bool acquire() { return leases_.acquire(1); }
-  void release() { leases_.release(1); }
-  void revoke() { leases_.end(); }
+  // A peer's request holds a lease on its `part` while it copies. revoke() waits for those, and no more are
+  // given. So does a free of the GPU memory.
+  bool acquire(Range part);
+  void release(Range part);
+  void revoke() { leases_.end(1); }
+
+  // For an `address` in GPU memory.
+  const std::shared_ptr<AllocationLeases>& leases_at(std::uintptr_t address) const {
+    return pieces_of({address, address + 1}).front().leases;
+  }
 
   Range range;
   Access access;
@@ -90,10 +85,10 @@ class Binding {
  private:
   struct Piece {
     Range range;
-    std::uint64_t id;
+    std::shared_ptr<AllocationLeases> leases;
   };
 
-  bool is_current(const Piece& piece) const;
+  std::span<const Piece> pieces_of(Range part) const;
 
   std::vector<Piece> pieces_;
   Leases leases_{};

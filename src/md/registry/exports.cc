@@ -51,7 +51,8 @@ Result<Directory::Region> Exports::add_region(const Allocation& allocation) {
   return region;
 }
 
-void Exports::drop_regions(Range range, bool only_freed) {
+bool Exports::drop_regions(Range range, bool only_freed) {
+  const std::size_t before = regions_.size();
   for (auto entry = regions_.upper_bound(range.begin);
        entry != regions_.end() && entry->second.allocation.base < range.end;) {
     const auto& [allocation, region] = entry->second;
@@ -64,6 +65,7 @@ void Exports::drop_regions(Range range, bool only_freed) {
     region_slots_.give_back(region.slot);
     entry = regions_.erase(entry);
   }
+  return regions_.size() != before;
 }
 
 }  // namespace skua::md

@@ -17,6 +17,12 @@ struct Export {
   SharedHandle handle;
 };
 
+// The same for a peer in the owner's process, which needs no mapping.
+struct OwnExport {
+  Allocation allocation;
+  std::shared_ptr<AllocationLeases> leases;
+};
+
 // The owner's side of a Directory. The registry's mutex guards it.
 class Exports {
  public:
@@ -34,7 +40,8 @@ class Exports {
   Result<Directory::Region> add_region(const Allocation& allocation);
 
   // Tells peers to unmap the regions within `range`: all of them, or those whose memory has been freed.
-  void drop_regions(Range range, bool only_freed);
+  // False if there were none.
+  bool drop_regions(Range range, bool only_freed);
 
  private:
   class Slots {

@@ -13,9 +13,17 @@ void unmap(Import& import) {
 
 }  // namespace
 
-bool Import::is_live() const {
-  return own ? own->runtime->allocation_id(reinterpret_cast<const void*>(own->base)) == own->id
-             : owner->is_live(region);
+bool Import::acquire(std::uint64_t token) const {
+  if (own ? !own->leases->acquire() : !is_live()) return false;
+  if (owner->key(token).leases.acquire(Directory::generation_of(token))) return true;
+  if (own) own->leases->release();
+  return false;
+}
+
+bool Import::release(std::uint64_t token) const {
+  const bool was_held = owner->key(token).leases.release(Directory::generation_of(token));
+  if (own) own->leases->release();
+  return was_held;
 }
 
 Import* Imports::find(const Directory& owner, const Allocation& user, std::uintptr_t remote) {
@@ -47,11 +55,12 @@ Result<Import*> Imports::add(const Directory& owner, const Allocation& user, con
   return &insert(user, std::move(import));
 }
 
-Import& Imports::add_own(const Directory& owner, const Allocation& user, const Allocation& allocation) {
+Import& Imports::add_own(const Directory& owner, const Allocation& user, const OwnExport& exported) {
+  const Allocation& allocation = exported.allocation;
   auto import = std::make_unique<Import>();
   import->owner = &owner;
   import->range = {allocation.base, allocation.base + allocation.length};
-  import->own = allocation;
+  import->own = exported;
   make_room(owner, user, import->range);
   return insert(user, std::move(import));
 }

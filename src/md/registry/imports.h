@@ -15,7 +15,12 @@ namespace skua::md {
 // A peer's allocation, mapped for one context of ours.
 struct Import {
   // The owner still has the allocation.
-  bool is_live() const;
+  bool is_live() const { return own ? own->leases->is_live() : owner->is_live(region); }
+
+  // The leases of a copy under the key `token`. release() is false if the owner has stopped waiting for them.
+  bool acquire(std::uint64_t token) const;
+  bool release(std::uint64_t token) const;
+
   std::uintptr_t address_of(std::uintptr_t remote) const {
     return mapping != nullptr ? mapping->address + (remote - range.begin) : remote;
   }
@@ -24,9 +29,9 @@ struct Import {
   Range range;
   Directory::Region region;
   std::unique_ptr<Mapping> mapping;
-  std::optional<Allocation> own;  // in place of a mapping, where the peer is in this process
-  std::optional<Error> refusal;   // in place of either
-  std::size_t users = 0;          // unfinished copies
+  std::optional<OwnExport> own;  // in place of a mapping, where the peer is in this process
+  std::optional<Error> refusal;  // in place of either
+  std::size_t users = 0;         // unfinished copies
   std::uint64_t last_used = 0;
 };
 
@@ -40,7 +45,7 @@ class Imports {
 
   // A refusal by the driver is kept like a mapping, unless a later try may work: that is the error.
   Result<Import*> add(const Directory& owner, const Allocation& user, const Export& exported);
-  Import& add_own(const Directory& owner, const Allocation& user, const Allocation& allocation);
+  Import& add_own(const Directory& owner, const Allocation& user, const OwnExport& exported);
 
   // Unmaps what its owners have freed, and all of `departed`'s, none of which is in use.
   void sweep(const Directory* departed = nullptr);

@@ -6,9 +6,16 @@
 
 namespace skua::md {
 
-void Leases::end(std::chrono::nanoseconds patience) {
-  close();
-  const auto is_leased = [&] { return (word_.load() & (kOpen - 1)) != 0; };
+void Leases::end(std::uint32_t generation, std::chrono::nanoseconds patience) {
+  const auto keep_only = [&](std::uint64_t bits) {
+    std::uint64_t word = word_.load();
+    while (is_for(word, generation) && !word_.compare_exchange_weak(word, word & bits)) continue;
+  };
+  const auto is_leased = [&] {
+    const std::uint64_t word = word_.load();
+    return is_for(word, generation) && (word & (kOpen - 1)) != 0;
+  };
+  keep_only(~kOpen);
   if (is_leased()) {
     const auto start = std::chrono::steady_clock::now();
     // The worker whose copies hold the leases may be the caller, and so cannot be waited for.
@@ -16,7 +23,7 @@ void Leases::end(std::chrono::nanoseconds patience) {
       std::this_thread::yield();
     }
   }
-  word_.store(0);
+  keep_only(0);
 }
 
 }  // namespace skua::md

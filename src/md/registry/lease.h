@@ -6,12 +6,12 @@
 
 namespace skua::md {
 
-// Counts the copies that are running on one registration's memory. It may lie in shared memory and be
+// Counts the copies that are running on one registration or allocation. It may lie in shared memory and be
 // reused, so each use of it has a generation, which is not 0.
 class Leases {
  public:
   void open(std::uint32_t generation) { word_.store(high(generation) | kOpen); }
-  bool is_for(std::uint32_t generation) const { return (word_.load() & kGeneration) == high(generation); }
+  bool is_for(std::uint32_t generation) const { return is_for(word_.load(), generation); }
   bool is_open(std::uint32_t generation) const { return is_open(word_.load(), generation); }
 
   bool acquire(std::uint32_t generation) {
@@ -25,7 +25,7 @@ class Leases {
   // False if the owner has stopped waiting for the lease.
   bool release(std::uint32_t generation) {
     std::uint64_t word = word_.load();
-    while ((word & kGeneration) == high(generation)) {
+    while (is_for(word, generation)) {
       if (word_.compare_exchange_weak(word, word - 1)) return true;
     }
     return false;
@@ -34,14 +34,18 @@ class Leases {
   // No further lease is given.
   void close() { word_.fetch_and(~kOpen); }
 
-  // Closes, waits for the leases that are out for no longer than `patience`, and ends the generation.
-  void end(std::chrono::nanoseconds patience = std::chrono::nanoseconds::max());
+  // Closes, waits for the leases that are out for no longer than `patience`, and ends the generation. Several
+  // threads may, and a later generation is left alone.
+  void end(std::uint32_t generation, std::chrono::nanoseconds patience = std::chrono::nanoseconds::max());
 
  private:
   static constexpr std::uint64_t kOpen = std::uint64_t{1} << 31;
   static constexpr std::uint64_t kGeneration = ~std::uint64_t{UINT32_MAX};
 
   static std::uint64_t high(std::uint32_t generation) { return std::uint64_t{generation} << 32; }
+  static bool is_for(std::uint64_t word, std::uint32_t generation) {
+    return (word & kGeneration) == high(generation);
+  }
   static bool is_open(std::uint64_t word, std::uint32_t generation) {
     return (word & (kGeneration | kOpen)) == (high(generation) | kOpen);
   }

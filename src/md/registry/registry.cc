@@ -6,7 +6,7 @@
 
 #include "base/log.h"
 #include "base/ucx/boundary.h"
-#include "base/ucx/unmap_events.h"
+#include "base/ucx/memory_events.h"
 #include "md/gpu/vendors.h"
 #include "md/registry/chunk_runs.h"
 #include "md/registry/route_choice.h"
@@ -30,6 +30,12 @@ Registries& registries() {
   static auto& process = *new Registries;  // outlives every exit handler
   return process;
 }
+
+void end_peers_leases(const Directory& directory, std::uint64_t token) {
+  directory.key(token).leases.end(Directory::generation_of(token), kPatienceWithPeers);
+}
+
+Error freed() { return fail(UCS_ERR_INVALID_ADDR, "the key's GPU memory has been freed"); }
 
 Error outside(Range wanted, const char* what) {
   return fail(UCS_ERR_INVALID_ADDR, "{} bytes at {:#x} reach outside {}", wanted.length(), wanted.begin,
@@ -61,7 +67,9 @@ class Registry::Lock : public std::unique_lock<std::mutex> {
 Registry::Registry(Settings settings, Nic* nic, CacheLimits limits)
     : settings_(std::move(settings)), nic_(nic), sweep_seconds_(limits.sweep_seconds), cache_(limits) {
   static std::once_flag once;
-  std::call_once(once, ucx::watch_gpu_frees, drop_exports);
+  std::call_once(once, ucx::watch_gpu_frees, [](std::uintptr_t begin, std::uintptr_t end, bool may_be_live) {
+    ucx::guarded([&] { before_free({begin, end}, may_be_live); });
+  });
   const std::lock_guard lock(registries().mutex);
   registries().all.push_back(this);
 }
@@ -157,7 +165,7 @@ Result<std::shared_ptr<Binding>> Registry::admit(std::uint64_t token, std::uintp
   if (found == by_token_.end()) return no_such_key();
   Binding& binding = *found->second;
   SKUA_TRY(check_access(binding.range, binding.access.rights, wanted, right));
-  if (!binding.is_current(wanted)) return fail(UCS_ERR_INVALID_ADDR, "the key's GPU memory has been freed");
+  if (!binding.is_current(wanted)) return freed();
   if (!binding.is_mapped(wanted)) return fail(UCS_ERR_INVALID_ADDR, "the key's memory has been unmapped");
   if (right == UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) return found->second;
   if (binding.refusal) return *binding.refusal;
@@ -166,23 +174,24 @@ Result<std::shared_ptr<Binding>> Registry::admit(std::uint64_t token, std::uintp
 }
 
 Result<Export> Registry::export_at(std::uint64_t token, std::uintptr_t address) {
-  const auto allocation = allocation_for_peer(token, address);
-  SKUA_TRY(allocation);
-  auto handle = allocation->shareable ? allocation->runtime->export_memory(*allocation)
-                                      : fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
+  const auto found = allocation_for_peer(token, address);
+  SKUA_TRY(found);
+  const Allocation& allocation = found->allocation;
+  auto handle = allocation.shareable ? allocation.runtime->export_memory(allocation)
+                                     : fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
   const std::lock_guard lock(mutex_);
-  if (!by_token_.contains(token)) return no_such_key();
+  if (!by_token_.contains(token) || !found->leases->is_live()) return no_such_key();
   if (!handle) {
     exports_->directory()->key(token).shareable = false;
     return handle.error();
   }
-  const auto region = exports_->add_region(*allocation);
+  const auto region = exports_->add_region(allocation);
   SKUA_TRY(region);
   start_sweeping();
-  return Export{{allocation->base, allocation->base + allocation->length}, *region, std::move(*handle)};
+  return Export{{allocation.base, allocation.base + allocation.length}, *region, std::move(*handle)};
 }
 
-Result<Allocation> Registry::allocation_behind(std::uint64_t token, std::uintptr_t address) {
+Result<OwnExport> Registry::export_in_process(std::uint64_t token, std::uintptr_t address) {
   const std::lock_guard all_lock(registries().mutex);
   for (Registry* registry : registries().all) {
     std::unique_lock lock(registry->mutex_);
@@ -193,12 +202,17 @@ Result<Allocation> Registry::allocation_behind(std::uint64_t token, std::uintptr
   return no_such_key();
 }
 
-Result<Allocation> Registry::allocation_for_peer(std::uint64_t token, std::uintptr_t address) {
-  SKUA_TRY(admit(token, address, 1, UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET));
+Result<OwnExport> Registry::allocation_for_peer(std::uint64_t token, std::uintptr_t address) {
+  const auto binding = admit(token, address, 1, UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET);
+  SKUA_TRY(binding);
   const auto allocation = classify(reinterpret_cast<const void*>(address));
   const std::lock_guard lock(mutex_);
-  if (!allocation || !exports_) return fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
-  if (exports_->has_region(*allocation)) return *allocation;
+  if (!(*binding)->is_gpu() || !exports_) return fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
+  const auto& leases = (*binding)->leases_at(address);
+  if (!leases->is_live()) return freed();
+  if (!allocation) return fail(UCS_ERR_IO_ERROR, "the driver does not say what the memory is");
+  const OwnExport found{*allocation, leases};
+  if (exports_->has_region(*allocation)) return found;
   // Keys to what lay here before must not lead to the new mapping.
   const Range range{allocation->base, allocation->base + allocation->length};
   for (const auto& [other, older] : by_token_) {
@@ -206,7 +220,7 @@ Result<Allocation> Registry::allocation_for_peer(std::uint64_t token, std::uintp
     older->superseded = true;
     exports_->directory()->key(other).leases.close();
   }
-  return *allocation;
+  return found;
 }
 
 Result<std::shared_ptr<Directory>> Registry::directory() {
@@ -223,20 +237,30 @@ Result<> Registry::open_exports() {
   return {};
 }
 
-void Registry::drop_exports(std::uintptr_t begin, std::uintptr_t end) {
-  ucx::guarded([&] {
-    const std::lock_guard all_lock(registries().mutex);
-    for (Registry* registry : registries().all) {
-      if (registry->nic_ != nullptr || registry->process_.inherited()) continue;
-      const std::lock_guard lock(registry->mutex_);
-      if (registry->exports_) registry->exports_->drop_regions({begin, end}, false);
+// UCP's cache may keep a region past ucp_mem_unmap(), so a free can be the first that skua hears.
+void Registry::before_free(Range range, bool may_be_live) {
+  const Range gone = may_be_live ? Range() : AllocationLeases::end_within(range);
+  std::vector<std::pair<std::shared_ptr<Directory>, std::uint64_t>> mapped_keys;
+  std::unique_lock all_lock(registries().mutex);
+  for (Registry* registry : registries().all) {
+    if (registry->nic_ != nullptr || registry->process_.inherited()) continue;
+    const std::lock_guard lock(registry->mutex_);
+    if (!registry->exports_ || !registry->exports_->drop_regions(range, false)) continue;
+    for (const auto& [token, binding] : registry->by_token_) {
+      if (gone.holds(binding->range)) mapped_keys.emplace_back(registry->exports_->directory(), token);
     }
-  });
+  }
+  all_lock.unlock();
+  // A peer's mapping keeps the pages, but a small allocation's place in them goes to the next one.
+  for (const auto& [directory, token] : mapped_keys) end_peers_leases(*directory, token);
 }
 
 void Registry::sweep() {
   Lock lock(*this);
-  if (exports_) return exports_->drop_regions({0, UINTPTR_MAX}, true);
+  if (exports_) {
+    exports_->drop_regions({0, UINTPTR_MAX}, true);
+    return;
+  }
   cache_.drop_stale(lock.dropped);
   for (const auto& registration : live_) unbind_dead(lock, *registration);
 }
@@ -336,7 +360,7 @@ void Registry::revoke(Binding& binding) {
   if (process_.inherited()) return;
   binding.revoke();
   if (nic_ != nullptr || Directory::slot_of(binding.token) == 0) return;
-  exports_->directory()->key(binding.token).leases.end(kPatienceWithPeers);
+  end_peers_leases(*exports_->directory(), binding.token);
   const std::lock_guard lock(mutex_);
   exports_->free_slot_of(binding.token);
 }

@@ -74,7 +74,7 @@ class Registry {
   Result<Export> export_at(std::uint64_t token, std::uintptr_t address);
 
   // The same for a peer in this process, which needs no mapping.
-  static Result<Allocation> allocation_behind(std::uint64_t token, std::uintptr_t address);
+  static Result<OwnExport> export_in_process(std::uint64_t token, std::uintptr_t address);
 
   // For the peers of a registry without a NIC.
   Result<std::shared_ptr<Directory>> directory();
@@ -94,14 +94,14 @@ class Registry {
   class Lock;
 
   static bool stretch(Registration& registration, Range wanted);
-  static void drop_exports(std::uintptr_t begin, std::uintptr_t end);
+  static void before_free(Range range, bool may_be_live);
   Binding& current_binding(Lock& lock, Registration& registration, Range wanted);
   Binding& bind(Lock& lock, Registration& registration, Range wanted, Range limits);
   void publish(const std::shared_ptr<Binding>& binding);
   void unpublish(const std::shared_ptr<Binding>& binding);
   void unbind_dead(Lock& lock, Registration& registration);
   void revoke(Binding& binding);
-  Result<Allocation> allocation_for_peer(std::uint64_t token, std::uintptr_t address);
+  Result<OwnExport> allocation_for_peer(std::uint64_t token, std::uintptr_t address);
   Result<> open_exports();
   void announce_downgrade(Binding& binding);
   void start_sweeping();

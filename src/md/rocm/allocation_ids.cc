@@ -2,6 +2,8 @@
 
 #include <mutex>
 
+#include "base/ucx/memory_events.h"
+
 namespace skua::md::rocm {
 
 void AllocationIds::identify(Allocation& allocation) {
@@ -40,8 +42,10 @@ void AllocationIds::on_free(void* base, void* self) noexcept {
   std::unique_lock lock(ids.mutex_);
   const auto entry = ids.entries_.extract(reinterpret_cast<std::uintptr_t>(base));
   lock.unlock();
-  const FreeListener listener = ids.listener_;
-  if (entry && listener != nullptr) listener(entry.mapped().allocation);
+  if (!entry) return;
+  const Allocation& allocation = entry.mapped().allocation;
+  ucx::announce_gpu_free(allocation.base, allocation.base + allocation.length);
+  if (const FreeListener listener = ids.listener_) listener(allocation);
 }
 
 }  // namespace skua::md::rocm

@@ -72,6 +72,7 @@ class RocmRuntime final : public Runtime {
     ids_.set_listener(listener);
     return true;
   }
+  void hook_frees() override { rocm::hook_frees(); }
   Result<> prepare_for_rdma(const Allocation& allocation) override;
   void flush_rdma_writes() override;
   bool exports_across_chunks() const override { return false; }

@@ -66,19 +66,25 @@ hsa_status_t set_access(void* start, std::size_t length, const hsa_amd_memory_ac
 }
 
 hsa_status_t unmap(void* start, std::size_t length) noexcept {
+  const auto begin = reinterpret_cast<std::uintptr_t>(start);
+  ucx::announce_gpu_free(begin, begin + length);
   std::unique_lock lock(vmm_handles_mutex);
   const hsa_status_t status = hooked_driver().hsa_amd_vmem_unmap(start, length);
   lock.unlock();
-  if (status == HSA_STATUS_SUCCESS)
-    ucx::report_free({reinterpret_cast<std::uintptr_t>(start), length, UCS_MEMORY_TYPE_ROCM});
+  if (status == HSA_STATUS_SUCCESS) ucx::report_free({begin, length, UCS_MEMORY_TYPE_ROCM});
   return status;
+}
+
+bool redirect_unmaps() {
+  static const bool redirected = ucx::redirect_calls("hsa_amd_vmem_unmap", reinterpret_cast<void*>(unmap));
+  return redirected;
 }
 
 // UCX's hooks see only what comes from a pool.
 bool extend_hooks_to_vmm() {
   return ucx::hooks_are_live(kVendor.name) &&
          ucx::redirect_calls("hsa_amd_vmem_set_access", reinterpret_cast<void*>(set_access)) &&
-         ucx::redirect_calls("hsa_amd_vmem_unmap", reinterpret_cast<void*>(unmap));
+         redirect_unmaps();
 }
 
 void start_watching() {
@@ -98,6 +104,11 @@ void start_watching() {
 
 bool awaits_start() {
   return has_kfd() && ((start_will_be_seen && !start_was_seen) || !runtime_is_started());
+}
+
+// Other memory has a callback of ROCr's.
+void hook_frees() {
+  if (ucx::may_hook()) redirect_unmaps();
 }
 
 void watch_allocations() {

@@ -10,6 +10,7 @@ namespace skua::md::rocm {
 
 bool awaits_start();       // Vendor::is_dormant
 void watch_allocations();  // Vendor::watch_allocations
+void hook_frees();         // Runtime::hook_frees
 
 // Pages that were host memory when ROCr was last asked, and still are unless addresses were reserved since.
 class HostPages {

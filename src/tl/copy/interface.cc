@@ -170,13 +170,15 @@ ucs_status_t Interface::start_copy(const Transfer& transfer, uct_completion_t* c
   const auto& gpu = ends.destination ? ends.destination : ends.source;
   std::byte* const device = ends.destination ? transfer.destination : transfer.source;
   std::byte* const other = ends.destination ? transfer.source : transfer.destination;
+  std::byte* host = other;
   std::optional<std::uintptr_t> other_on_gpu;
   if (ends.destination && ends.source) {
+    host = nullptr;
     other_on_gpu = number(other);
   } else if (gpu && transfer.registration != nullptr) {
     other_on_gpu = transfer.registration->gpu_address(*gpu, other, transfer.length);
   }
-  const bool queued = other_on_gpu && queue(ends, {other, *other_on_gpu, number(device), transfer.length},
+  const bool queued = other_on_gpu && queue(ends, {host, *other_on_gpu, number(device), transfer.length},
                                             completion) != nullptr;
   return queued ? UCS_INPROGRESS : copy_now(transfer, ends);
 }

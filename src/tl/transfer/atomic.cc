@@ -25,17 +25,20 @@ Word outcome(const Atomic& atomic, Word old) {
   }
 }
 
+template <class Word>
+Word change_host_word(const Atomic& atomic, std::uintptr_t address) {
+  const std::atomic_ref word(*reinterpret_cast<Word*>(address));
+  Word old = word.load();
+  while (!word.compare_exchange_weak(old, outcome(atomic, old))) continue;
+  return old;
+}
+
 std::mutex gpu_mutex;
 
 template <class Word>
-Result<std::uint64_t> apply_to(const Atomic& atomic, const md::Allocation& allocation,
-                               std::uintptr_t address) {
+Result<std::uint64_t> change_gpu_word(const Atomic& atomic, const md::Allocation& allocation,
+                                      std::uintptr_t address) {
   Word old = 0;
-  if (allocation.runtime == nullptr) {
-    const std::atomic_ref word(*reinterpret_cast<Word*>(address));
-    for (old = word.load(); !word.compare_exchange_weak(old, outcome(atomic, old));) continue;
-    return old;
-  }
   // Copy engines do not wait for the application's kernels, as a kernel of ours would.
   const std::lock_guard lock(gpu_mutex);
   SKUA_TRY(allocation.runtime->copy(allocation, md::Direction::to_host, &old, address, sizeof old));
@@ -47,12 +50,15 @@ Result<std::uint64_t> apply_to(const Atomic& atomic, const md::Allocation& alloc
 
 }  // namespace
 
-Result<std::uint64_t> apply(const Atomic& atomic, const md::Allocation& allocation, std::uintptr_t address) {
-  if (address % atomic.size != 0) {
-    return fail(UCS_ERR_INVALID_ADDR, "an atomic's address {:#x} is not aligned", address);
-  }
-  return atomic.size == 4 ? apply_to<std::uint32_t>(atomic, allocation, address)
-                          : apply_to<std::uint64_t>(atomic, allocation, address);
+std::uint64_t apply_on_host(const Atomic& atomic, std::uintptr_t address) {
+  return atomic.size == 4 ? change_host_word<std::uint32_t>(atomic, address)
+                          : change_host_word<std::uint64_t>(atomic, address);
+}
+
+Result<std::uint64_t> apply_on_gpu(const Atomic& atomic, const md::Allocation& allocation,
+                                   std::uintptr_t address) {
+  return atomic.size == 4 ? change_gpu_word<std::uint32_t>(atomic, allocation, address)
+                          : change_gpu_word<std::uint64_t>(atomic, allocation, address);
 }
 
 }  // namespace skua::transfer

@@ -19,8 +19,10 @@ struct Atomic {
   bool operator==(const Atomic&) const = default;
 };
 
-// Gives the word's earlier value. `allocation` has no runtime for host memory. On a GPU it is atomic with
-// respect to all of skua's atomics in this process, and not to kernels.
-Result<std::uint64_t> apply(const Atomic& atomic, const md::Allocation& allocation, std::uintptr_t address);
+// Both take an aligned address, and give the word's earlier value. On a GPU it is atomic with respect to all
+// of skua's atomics in this process, and not to kernels.
+std::uint64_t apply_on_host(const Atomic& atomic, std::uintptr_t address);
+Result<std::uint64_t> apply_on_gpu(const Atomic& atomic, const md::Allocation& allocation,
+                                   std::uintptr_t address);
 
 }  // namespace skua::transfer

@@ -79,9 +79,9 @@ Result<md::Import*> PeerMapper::locate(Link& link, const md::Allocation& user, s
   }
   // Drivers do not map a process's memory into itself. Only the owner can tell a stale key from a good one.
   if (peer.is_this_process) {
-    const auto allocation = md::Registry::allocation_behind(token, address);
-    SKUA_TRY(allocation);
-    return &imports_.add_own(*peer.directory, user, *allocation);
+    const auto exported = md::Registry::export_in_process(token, address);
+    SKUA_TRY(exported);
+    return &imports_.add_own(*peer.directory, user, *exported);
   }
 
   LinkState& state = link.state;

@@ -39,7 +39,7 @@ Result<> Resources::copy_within_gpus(Fragment& fragment, const md::Allocation& u
                                      std::uintptr_t other_end) {
   const bool sends = fragment.sends;
   const md::Allocation& other =
-      fragment.import != nullptr && fragment.import->own ? *fragment.import->own : user;
+      fragment.import != nullptr && fragment.import->own ? fragment.import->own->allocation : user;
   fragment.user = &user;
   fragment.crosses_gpus =
       fragment.import != nullptr &&

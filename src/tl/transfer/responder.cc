@@ -13,14 +13,12 @@ Error deregistered() { return fail(UCS_ERR_INVALID_ADDR, "the buffer was deregis
 
 }  // namespace
 
-// The application may have freed the memory since the request was admitted.
 bool Request::acquire() {
-  if (!binding->is_current(md::Range{address, address + length}) || !binding->acquire()) return false;
-  return Fragment::acquire() || (binding->release(), false);
+  return binding->acquire(part()) && (Fragment::acquire() || (binding->release(part()), false));
 }
 
 bool Request::release() {
-  binding->release();
+  binding->release(part());
   return Fragment::release();
 }
 
@@ -66,6 +64,7 @@ Result<> Responder::admit(Request& request) {
   const std::uint64_t right = is_atomic       ? UCT_MD_MEM_ACCESS_REMOTE_ATOMIC
                               : request.sends ? UCT_MD_MEM_ACCESS_REMOTE_GET
                                               : UCT_MD_MEM_ACCESS_REMOTE_PUT;
+  request.unmaps = ucx::count_unmaps();
   auto binding = resources_.registry.admit(
       asked.token, request.address, is_atomic ? asked.atomic.size : asked.length - request.served(), right);
   SKUA_TRY(binding);
@@ -73,11 +72,36 @@ Result<> Responder::admit(Request& request) {
   return {};
 }
 
+// Another thread may unmap host memory at any moment. One that has started since admit() is not held up.
+template <class Access>
+Result<> Responder::access_host(Request& request, const Access& access) {
+  for (;;) {
+    if (!request.acquire()) return deregistered();
+    bool is_mapped = false;
+    {
+      const ucx::UnmapGuard guard(request.address, request.address + request.length);
+      is_mapped = ucx::count_unmaps() == request.unmaps;
+      if (is_mapped) access();
+    }
+    request.release();
+    if (is_mapped) return {};
+    SKUA_TRY(admit(request));
+  }
+}
+
 Result<> Responder::apply_atomic(Request& request) {
+  const Atomic& atomic = request.asked.atomic;
+  request.length = atomic.size;
   SKUA_TRY(admit(request));
-  if (!request.binding->acquire()) return deregistered();
-  const auto found = apply(request.asked.atomic, request.binding->access.allocation, request.address);
-  request.binding->release();
+  if (request.address % atomic.size != 0) {
+    return fail(UCS_ERR_INVALID_ADDR, "an atomic's address {:#x} is not aligned", request.address);
+  }
+  if (!request.binding->is_gpu()) {
+    return access_host(request, [&] { request.value = apply_on_host(atomic, request.address); });
+  }
+  if (!request.acquire()) return deregistered();
+  const auto found = apply_on_gpu(atomic, request.binding->access.allocation, request.address);
+  request.release();
   SKUA_TRY(found);
   request.value = *found;
   return {};
@@ -136,12 +160,8 @@ Result<bool> Responder::start_relayed(Request& request) {
 void Responder::copy_with_host(Request& request, HostPool& pool, std::size_t offset) {
   md::Binding& binding = *request.binding;
   if (binding.is_gpu()) return resources_.copy_with_host(request, binding.access.allocation, pool, offset);
-  request.status = UCS_ERR_INVALID_ADDR;
-  if (binding.acquire()) {
-    request.copy_on_host(pool, offset);
-    binding.release();
-    request.status = UCS_OK;
-  }
+  request.status =
+      access_host(request, [&] { request.copy_on_host(pool, offset); }) ? UCS_OK : UCS_ERR_INVALID_ADDR;
   copied(request);
 }
 

@@ -14,9 +14,11 @@ struct Request : Fragment {
   bool release() override;
 
   std::size_t served() const { return address - asked.address; }
+  md::Range part() const { return {address, address + length}; }
 
   Message asked;
   std::shared_ptr<md::Binding> binding;
+  std::uint64_t unmaps = 0;  // of the process, before it was last admitted
 
   bool is_answered = false;  // all that is left is to send what follows
   std::uint64_t value = 0;
@@ -48,6 +50,8 @@ class Responder final : public Role {
   Result<bool> start_part(Request& request);
   Result<bool> start_relayed(Request& request);
   Result<> apply_atomic(Request& request);
+  template <class Access>
+  Result<> access_host(Request& request, const Access& access);
   void copy_with_host(Request& request, HostPool& pool, std::size_t offset);
   void end_part(Request& request);
   void answer(Request& request, const Result<>& outcome);

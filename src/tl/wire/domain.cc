@@ -6,18 +6,22 @@
 
 #include "base/ucx/unmap_events.h"
 #include "md/gpu/vendor_table.h"
+#include "md/gpu/vendors.h"
 
 namespace skua::wire {
 namespace {
 
+// A mapping inherits the flags of the cached regions that it overlaps, but only a mapping asks for atomics.
+bool is_user_mapping(std::uint64_t flags) {
+  constexpr std::uint64_t kRemote = UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET;
+  return (flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) != 0 ||
+         ((flags & kRemote) == kRemote && (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) == 0);
+}
+
 // ucp_mem_map() shares a cached registration with the rendezvous from the same buffer. Then the key outlives
 // ucp_mem_unmap(), and a send to a dead peer never completes, since UCP waits for the registration to go.
-void keep_apart_from_cache(void* address, std::size_t length, std::uint64_t flags, Role role) {
-  constexpr std::uint64_t kRemote = UCT_MD_MEM_ACCESS_REMOTE_PUT | UCT_MD_MEM_ACCESS_REMOTE_GET;
-  // A mapping inherits the flags of the cached regions that it overlaps, but only a mapping asks for atomics.
-  const bool is_user_mapping = (flags & UCT_MD_MEM_ACCESS_REMOTE_ATOMIC) != 0 ||
-                               ((flags & kRemote) == kRemote && (flags & UCT_MD_MEM_FLAG_HIDE_ERRORS) == 0);
-  if (!is_user_mapping || role == Role::mixed) return;
+void keep_apart_from_cache(void* address, std::size_t length, Role role) {
+  if (role == Role::mixed) return;
   // Stock's verbs would register the range anew for each mapping, which takes milliseconds.
   static const bool has_verbs = access("/dev/infiniband", F_OK) == 0;
   static std::array<std::atomic<void*>, 1021> seen;
@@ -56,7 +60,11 @@ void Domain::describe(ucx::abi::DomainAttributes& attributes) const {
 Result<uct_mem_h> Domain::register_memory(void* address, std::size_t length, std::uint64_t flags) {
   const auto registration = registry_.add(address, length, flags);
   SKUA_TRY(registration);
-  keep_apart_from_cache(address, length, flags, role_);
+  if (is_user_mapping(flags)) {
+    keep_apart_from_cache(address, length, role_);
+    // Only a mapping's peers come unasked, so other jobs are spared the hooks.
+    if (const auto allocation = md::classify(address)) allocation->runtime->hook_frees();
+  }
   return static_cast<uct_mem_h>(*registration);
 }
 

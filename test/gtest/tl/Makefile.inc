@@ -22,6 +22,7 @@ wire_test_SOURCES = \
 	test/gtest/tl/wire/lanes_test.cc \
 	test/gtest/tl/wire/main.cc \
 	test/gtest/tl/wire/flush_test.cc \
+	test/gtest/tl/wire/freeing_test.cc \
 	test/gtest/tl/wire/one_sided_test.cc \
 	test/gtest/tl/wire/peers_test.cc \
 	test/gtest/tl/wire/rank.cc test/gtest/tl/wire/rank.h \

@@ -53,7 +53,10 @@ void run(Work& work) {
   std::shuffle(work.pieces.begin(), work.pieces.end(), engine().random);
   for (const auto& [to, from] : work.pieces) {
     for (const Region* region : {to.region.get(), from.region.get()}) {
-      if (region->released && region->on_host()) crash("host memory was unpinned under a copy in flight");
+      if (!region->released) continue;
+      // A real GPU faults, and its context is lost.
+      crash(region->on_host() ? "host memory was unpinned under a copy in flight"
+                              : "GPU memory was freed under a copy in flight");
     }
     copy_piece(to.bytes(), from.bytes(), to.length);
   }

@@ -357,6 +357,6 @@ HOOKABLE(cuMemFreeAsync)(CUdeviceptr dptr, CUstream hStream) {
   REQUIRE(hStream = find_stream(hStream), INVALID_HANDLE);
   const auto region = allocation_at(dptr);
   REQUIRE(region && (region->kind == Kind::pool || region->kind == Kind::device), INVALID_VALUE);
-  release(*region);  // Copies in flight keep the pages.
+  release(*region);  // as the real driver, it waits for no other stream
   return call.injected;
 }

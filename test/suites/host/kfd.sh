@@ -49,6 +49,7 @@ if on_rocm 7; then
     every_kind tcp
     check "ROCm 7: pool memory of several chunks" transfer skua_shm rocm-pool rocm-vmm 34000001
     check "ROCm 7: pool memory over tcp, with UCX's hooks" with_ucx_hooks transfer tcp rocm-pool rocm-pool
+    check_gtest "ROCm 7: frees under a peer's copies" with_build --sim kfd "$build/wire_test" --gtest_filter='*Freeing*/rocm*'
     for route in ipc relay; do behaviour $route 'Transport.*:Target.*/gpu:Peers.KilledDuring*/best'; done
     for model in w7900 mi300x-cpx mi300a; do
         SKUA_SIM_AMD_GPU=$model unit_tests $model '*.Model*:*AnotherGpu*:*EachKind*:*Locked*'

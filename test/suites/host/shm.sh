@@ -5,7 +5,9 @@ source "$(dirname "$0")/../lib.sh"
 
 check_gtest "the engine" "$build/transfer_test" --gtest_filter='Engine.*'
 check_gtest "the registry, the choice of paths and the formats" "$build/transfer_test" --gtest_filter='-Engine.*'
-limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:FlushErrors.*Nic*'
+limit=240 check_gtest "the wire's contract" with_build --sim cuda,rocm "$build/wire_test" --gtest_filter='-Huge*:Lanes*:FlushErrors.*Nic*:OnRocr*'
+UCX_MODULES=^cuda check_gtest "frees under a peer's copies, without UCX's CUDA hooks" with_build --sim cuda "$build/wire_test" \
+    --gtest_filter='Freeing*/cuda*'
 on_route() { # ROUTE
     UCX_SKUA_ROUTES=$1,staged limit=240 check_gtest "transfers and faults by $1" with_build --sim cuda,rocm "$build/wire_test" \
         --gtest_filter='Transport.*:Target.*/gpu:Peers.KilledDuring*/best:Peers.An*/best:Drivers.*_copies'

@@ -100,6 +100,17 @@ class Cuda : public GpuTest {
   std::unique_ptr<md::Runtime> fresh_;
 };
 
+// Where no hook sees a free, it may come between a key's check and the copy.
+TEST_P(Cuda, ACopyOfFreedMemoryFails) {
+  const std::uintptr_t freed = number(Buffer(Memory::cuda, 4 * kMiB).data());
+  std::vector<std::byte> host(kMiB);
+  for (const std::size_t length : {8, 255, 16384, 1 << 20}) {
+    for (const Direction direction : {Direction::to_host, Direction::to_device})
+      EXPECT_FALSE(runtime->copy(user, direction, host.data(), freed, length)) << length;
+  }
+  round_trips();
+}
+
 // Copies of any length, from and to any alignment, with gaps between them. `expected` gets their bytes.
 std::vector<md::Copy> scatter(std::mt19937& random, std::size_t count, std::size_t longest,
                               std::span<const std::byte> source, std::span<std::byte> expected) {

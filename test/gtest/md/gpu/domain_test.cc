@@ -293,7 +293,7 @@ TEST_P(CopyTransport, AFailedCopyIsMadeAnotherWayOrReportedAndTheNextOneWorks) {
   if (sim::control() == nullptr) GTEST_SKIP() << "only a simulated driver fails on demand";
   Buffer gpu(GetParam().plain, kMiB);
   constexpr const char* kEveryWay = "cuMemcpy*,hsa_amd_memory_async_copy,hsa_memory_copy";
-  for (const char* rule : {"async:1", "cuMemcpyAsync:1,hsa_amd_memory_async_copy:1", kEveryWay}) {
+  for (const char* rule : {"async:1", "cuMemcpy*Async:1,hsa_amd_memory_async_copy:1", kEveryWay}) {
     gpu.fill(std::byte{0});
     sim::control()->fail(rule);
     ASSERT_EQ(put(host.data(), handle, gpu.data(), kMiB), UCS_INPROGRESS);

@@ -176,6 +176,44 @@ TEST_F(Registry, SweepsFreedMemoryFromCacheAndHandles) {
   EXPECT_EQ(nic.regions.size(), 1);
 }
 
+// The memory stays in both cases, as after a free that fails.
+TEST_F(Registry, AFreeEndsItsKeysAndAMereReportDoesNot) {
+  allow({Route::staged});
+  const std::uintptr_t address = gpu.map(kMiB);
+  md::Registration& registration = add(address, kMiB);
+  const auto token = [&] { return registry->key(registration, nullptr, SIZE_MAX)->token(); };
+  const auto admits = [&](std::uint64_t key) {
+    return bool(registry->admit(key, address, 8, UCT_MD_MEM_ACCESS_REMOTE_PUT));
+  };
+  const std::uint64_t first = token();
+  ucx::report_free({address, kMiB, UCS_MEMORY_TYPE_CUDA});
+  EXPECT_TRUE(admits(first));
+  ucx::announce_gpu_free(address, address + 1);
+  EXPECT_FALSE(admits(first));
+  EXPECT_TRUE(admits(token()));
+}
+
+TEST_F(Registry, AFreeWaitsForTheLeasesOnItsOwnChunkOnly) {
+  allow({Route::staged});
+  const std::uintptr_t address = gpu.map(kMiB, MemoryKind::vmm);
+  gpu.map(kMiB, MemoryKind::vmm, address + kMiB);
+  const std::uint64_t token = registry->key(add(address, 2 * kMiB), nullptr, SIZE_MAX)->token();
+  const auto binding = *registry->admit(token, address, 2 * kMiB, UCT_MD_MEM_ACCESS_REMOTE_PUT);
+  const md::Range first{address, address + kMiB};
+  const md::Range second{first.end, first.end + kMiB};
+  const auto free = [](md::Range chunk) {
+    return std::async(std::launch::async, ucx::announce_gpu_free, chunk.begin, chunk.end);
+  };
+  ASSERT_TRUE(binding->acquire(first));
+  free(second).get();
+  EXPECT_FALSE(binding->acquire({first.begin, second.end}));
+  const auto freed = free(first);
+  EXPECT_EQ(freed.wait_for(std::chrono::milliseconds(50)), std::future_status::timeout);
+  binding->release(first);
+  freed.wait();
+  EXPECT_FALSE(binding->acquire(first));
+}
+
 TEST_F(Registry, ServesOtherThreadsWhileTheNicRegisters) {
   const std::uintptr_t first = gpu.map(4096);
   md::Registration& known = add(first, 4096);
