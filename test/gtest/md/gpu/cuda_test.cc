@@ -102,12 +102,16 @@ class Cuda : public GpuTest {
 
 // Where no hook sees a free, it may come between a key's check and the copy.
 TEST_P(Cuda, ACopyOfFreedMemoryFails) {
+  // What the runtime allocates at first might take the freed address.
+  round_trips();
+  background::drain();
   const std::uintptr_t freed = number(Buffer(Memory::cuda, 4 * kMiB).data());
   std::vector<std::byte> host(kMiB);
   for (const std::size_t length : {8, 255, 16384, 1 << 20}) {
     for (const Direction direction : {Direction::to_host, Direction::to_device})
       EXPECT_FALSE(runtime->copy(user, direction, host.data(), freed, length)) << length;
   }
+  EXPECT_EQ(runtime->allocation_id(reinterpret_cast<const void*>(freed)), 0);
   round_trips();
 }
 
