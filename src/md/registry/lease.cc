@@ -5,6 +5,12 @@
 #include "md/gpu/copy_scheduler.h"
 
 namespace skua::md {
+namespace {
+
+// Beside a rank that spins, each yield costs a time slice.
+constexpr unsigned kPollsPerYield = 128;
+
+}  // namespace
 
 void Leases::end(std::uint32_t generation, std::chrono::nanoseconds patience) {
   const auto keep_only = [&](std::uint64_t bits) {
@@ -19,8 +25,9 @@ void Leases::end(std::uint32_t generation, std::chrono::nanoseconds patience) {
   if (is_leased()) {
     const auto start = std::chrono::steady_clock::now();
     // The worker whose copies hold the leases may be the caller, and so cannot be waited for.
-    while (CopyScheduler::poll_all(), is_leased() && std::chrono::steady_clock::now() - start < patience) {
-      std::this_thread::yield();
+    for (unsigned polls = 1; is_leased() && std::chrono::steady_clock::now() - start < patience; ++polls) {
+      CopyScheduler::poll_all();
+      if (polls % kPollsPerYield == 0) std::this_thread::yield();
     }
   }
   keep_only(0);
