@@ -51,7 +51,8 @@ Binding::Binding(Range wanted, Range limits, std::uint64_t rights) : range(wante
   }
 }
 
-std::span<const Binding::Piece> Binding::pieces_of(Range part) const {
+inline std::span<const Binding::Piece> Binding::pieces_of(Range part) const {
+  if (pieces_.size() == 1) return pieces_;  // all but VMM memory
   const auto first =
       std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.range.end <= part.begin; });
   return {first,
@@ -64,17 +65,21 @@ bool Binding::is_current(Range part) const {
 
 bool Binding::acquire(Range part) {
   if (!leases_.acquire(1)) return false;
-  for (const Piece& piece : pieces_of(part)) {
-    if (piece.leases->acquire()) continue;
-    release({part.begin, piece.range.begin});
-    return false;
-  }
-  return true;
+  const auto pieces = pieces_of(part);
+  const auto refused = std::ranges::find_if(pieces, [](const Piece& p) { return !p.leases->acquire(); });
+  if (refused == pieces.end()) return true;
+  std::for_each(pieces.begin(), refused, [](const Piece& piece) { piece.leases->release(); });
+  leases_.release(1);
+  return false;
 }
 
 void Binding::release(Range part) {
   for (const Piece& piece : pieces_of(part)) piece.leases->release();
   leases_.release(1);
+}
+
+std::shared_ptr<AllocationLeases> Binding::leases_at(std::uintptr_t address) const {
+  return pieces_of({address, address + 1}).front().leases;
 }
 
 Range Binding::piece_at(std::uintptr_t address) const {

@@ -69,9 +69,7 @@ class Binding {
   void revoke() { leases_.end(1); }
 
   // For an `address` in GPU memory.
-  const std::shared_ptr<AllocationLeases>& leases_at(std::uintptr_t address) const {
-    return pieces_of({address, address + 1}).front().leases;
-  }
+  std::shared_ptr<AllocationLeases> leases_at(std::uintptr_t address) const;
 
   Range range;
   Access access;
@@ -88,6 +86,7 @@ class Binding {
     std::shared_ptr<AllocationLeases> leases;
   };
 
+  // `part` overlaps the range.
   std::span<const Piece> pieces_of(Range part) const;
 
   std::vector<Piece> pieces_;

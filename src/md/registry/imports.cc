@@ -13,19 +13,6 @@ void unmap(Import& import) {
 
 }  // namespace
 
-bool Import::acquire(std::uint64_t token) const {
-  if (own ? !own->leases->acquire() : !is_live()) return false;
-  if (owner->key(token).leases.acquire(Directory::generation_of(token))) return true;
-  if (own) own->leases->release();
-  return false;
-}
-
-bool Import::release(std::uint64_t token) const {
-  const bool was_held = owner->key(token).leases.release(Directory::generation_of(token));
-  if (own) own->leases->release();
-  return was_held;
-}
-
 Import* Imports::find(const Directory& owner, const Allocation& user, std::uintptr_t remote) {
   const auto entry = live_.upper_bound({&owner, user.runtime, user.context, remote});
   if (entry == live_.end()) return nullptr;

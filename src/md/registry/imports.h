@@ -18,8 +18,17 @@ struct Import {
   bool is_live() const { return own ? own->leases->is_live() : owner->is_live(region); }
 
   // The leases of a copy under the key `token`. release() is false if the owner has stopped waiting for them.
-  bool acquire(std::uint64_t token) const;
-  bool release(std::uint64_t token) const;
+  bool acquire(std::uint64_t token) const {
+    if (own ? !own->leases->acquire() : !owner->is_live(region)) return false;
+    if (owner->key(token).leases.acquire(Directory::generation_of(token))) return true;
+    if (own) own->leases->release();
+    return false;
+  }
+  bool release(std::uint64_t token) const {
+    const bool was_held = owner->key(token).leases.release(Directory::generation_of(token));
+    if (own) own->leases->release();
+    return was_held;
+  }
 
   std::uintptr_t address_of(std::uintptr_t remote) const {
     return mapping != nullptr ? mapping->address + (remote - range.begin) : remote;

@@ -208,7 +208,7 @@ Result<OwnExport> Registry::allocation_for_peer(std::uint64_t token, std::uintpt
   const auto allocation = classify(reinterpret_cast<const void*>(address));
   const std::lock_guard lock(mutex_);
   if (!(*binding)->is_gpu() || !exports_) return fail(UCS_ERR_UNSUPPORTED, "the memory cannot be shared");
-  const auto& leases = (*binding)->leases_at(address);
+  const auto leases = (*binding)->leases_at(address);
   if (!leases->is_live()) return freed();
   if (!allocation) return fail(UCS_ERR_IO_ERROR, "the driver does not say what the memory is");
   const OwnExport found{*allocation, leases};

@@ -77,12 +77,18 @@ class Freeing : public testing::Test {
 };
 
 // The parameters: the target's memory, and the routes.
-class FreeingOnGpu : public Freeing, public testing::WithParamInterface<std::tuple<Memory, const char*>> {};
+class FreeingOnGpu : public Freeing, public testing::WithParamInterface<std::tuple<Memory, const char*>> {
+ protected:
+  void SetUp() override {
+    if (bench::device_count(memory) == 0) GTEST_SKIP() << "no such GPU";
+    Freeing::SetUp();
+  }
+
+  const Memory memory = std::get<0>(GetParam());
+  const ScopedEnvironment routes{"UCX_SKUA_ROUTES", std::get<1>(GetParam())};
+};
 
 TEST_P(FreeingOnGpu, HarmsNeitherTheTargetNorItsNextBuffer) {
-  const auto [memory, routes] = GetParam();
-  if (bench::device_count(memory) == 0) GTEST_SKIP() << "no such GPU";
-  const ScopedEnvironment chosen("UCX_SKUA_ROUTES", routes);
   // Where copies cannot be delayed, they must be long.
   const std::size_t length = sim == nullptr               ? 128 * kMiB
                              : memory == Memory::rocm_vmm ? 32 * kMiB
@@ -106,9 +112,6 @@ TEST_P(FreeingOnGpu, HarmsNeitherTheTargetNorItsNextBuffer) {
 
 // Small allocations share a block of the driver's.
 TEST_P(FreeingOnGpu, SparesTheKeysOfItsNeighbours) {
-  const auto [memory, routes] = GetParam();
-  if (bench::device_count(memory) == 0) GTEST_SKIP() << "no such GPU";
-  const ScopedEnvironment chosen("UCX_SKUA_ROUTES", routes);
   Guarded buffer(memory, 1000);
   std::optional<Guarded> before(std::in_place, memory, 1000);
   Guarded exposed(memory, 1000);
