@@ -145,7 +145,7 @@ class Job {
     close(ends[1]);
   }
 
-  // Gives what went wrong, if anything. A rank that crashes may leave another waiting.
+  // Gives what went wrong, if anything. A rank that crashes may leave another waiting, or end it.
   std::string await(int rank, bool dies) {
     const int patience_ms =
         std::stoi(setting("SKUA_MODEL_PATIENCE", "40")) * std::stoi(setting("SKUA_SLOWNESS", "1")) * 1000;
@@ -153,18 +153,19 @@ class Job {
     const bool answered = poll(&answer, 1, patience_ms) > 0;
     char byte = 0;
     if (answered && recv(answer.fd, &byte, 1, 0) == 1) return "";
-    for (int other = 0; !answered && other < kRanks; ++other) {
+    const int status = answered ? reap(processes_[rank]) : 0;
+    if (dies && status == SIGKILL) return "";
+    std::string fault = "rank " + std::to_string(rank) +
+                        (answered ? " ended with status " + std::to_string(status) : " hangs");
+    for (int other = 0; other < kRanks; ++other) {
       siginfo_t ended{};
-      waitid(P_PID, processes_[other].pid, &ended, WEXITED | WNOHANG | WNOWAIT);
-      if (ended.si_pid != 0 && ended.si_status != SIGKILL)
-        return "rank " + std::to_string(other) + " ended with signal or status " +
+      if (processes_[other].pid > 0)
+        waitid(P_PID, processes_[other].pid, &ended, WEXITED | WNOHANG | WNOWAIT);
+      if (ended.si_pid == 0) continue;
+      fault += "; rank " + std::to_string(other) + " ended with signal or status " +
                std::to_string(ended.si_status);
     }
-    if (!answered) return "rank " + std::to_string(rank) + " hangs";
-    const int status = reap(processes_[rank]);
-    return dies && status == SIGKILL
-               ? ""
-               : "rank " + std::to_string(rank) + " ended with status " + std::to_string(status);
+    return fault;
   }
 
   std::uint64_t seed_;
