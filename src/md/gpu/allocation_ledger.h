@@ -12,17 +12,25 @@ namespace skua::md {
 // time.
 class AllocationLedger {
  public:
-  explicit AllocationLedger(FreeListener on_free) : on_free_(on_free) {}
+  // Vendors share it, since an address may pass from one to another.
+  static AllocationLedger& of_process();
 
-  // Reports each allocation that this one has replaced. True if it is new.
-  bool note(const Allocation& allocation);
+  // Reports each allocation that this one has replaced, to the listener that it was noted with, if any. True
+  // if it is new.
+  bool note(const Allocation& allocation, FreeListener on_free);
+
+  // Where the first live allocation starts between the two, or `end`.
+  std::uintptr_t next_allocation(std::uintptr_t begin, std::uintptr_t end);
 
  private:
-  using Table = std::map<std::uintptr_t, Allocation, std::greater<>>;  // by base; they never overlap
+  struct Entry {
+    Allocation allocation;
+    FreeListener on_free;
+  };
+  using Table = std::map<std::uintptr_t, Entry, std::greater<>>;  // by base; they never overlap
 
   Table::iterator retire(Table::iterator entry);
 
-  FreeListener on_free_;
   std::shared_mutex mutex_;
   Table table_;
 };

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "base/log.h"
+#include "md/gpu/allocation_ledger.h"
 #include "md/gpu/host_registration.h"
 #include "md/gpu/vendor_table.h"
 #include "md/gpu/vendors.h"
@@ -105,13 +106,10 @@ inline std::optional<Allocation> GpuDomain::classify(const void* address) {
 
 void GpuDomain::watch_allocations() {
   if (vendor_.watch_allocations != nullptr) vendor_.watch_allocations();
-  if (ucx::hooks_are_live(vendor_.name)) {
-    // A late report would strike the range's new allocations from the memory-type cache, and make them
-    // "host".
-    ledger_ = std::make_unique<AllocationLedger>([](const Allocation&) {});
-    return;
-  }
-  ledger_ = std::make_unique<AllocationLedger>(report_free);
+  // With hooks, a late report would strike the range's new allocations from the memory-type cache, and make
+  // them "host".
+  if (ucx::hooks_are_live(vendor_.name)) return;
+  report_late_ = report_free;
   if (vendor_.watch_allocations != nullptr) return;
   ucx::disable_memory_type_cache();
   if (log::first_time(fmt::format("no hooks for {}", vendor_.name))) {
@@ -243,7 +241,7 @@ bool GpuDomain::nics_can_register(const Allocation& allocation) {
 }
 
 void GpuDomain::note(const Allocation& allocation) {
-  if (!ledger_->note(allocation)) return;
+  if (!AllocationLedger::of_process().note(allocation, report_late_)) return;
   // Copies on our own streams need this as much as RDMA does.
   const auto prepared = runtime().prepare_for_rdma(allocation);
   if (!prepared && log::first_time(prepared.error().message)) log::report(prepared.error(), log::Level::diag);

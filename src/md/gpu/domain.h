@@ -8,7 +8,6 @@
 #include "base/settings.h"
 #include "base/ucx/domain.h"
 #include "base/ucx/memory_events.h"
-#include "md/gpu/allocation_ledger.h"
 #include "md/gpu/runtime.h"
 
 namespace skua::md {
@@ -64,7 +63,7 @@ class GpuDomain : public ucx::Domain {
   std::atomic<Runtime*> runtime_ = nullptr;       // null without a GPU, and while its driver is dormant
   std::vector<ucs_sys_device_t> system_devices_;  // by Allocation::device
   std::vector<NicSupport> nic_support_;           // likewise
-  std::unique_ptr<AllocationLedger> ledger_;
+  FreeListener report_late_ = nullptr;            // for frees that the ledger finds
 };
 
 }  // namespace skua::md

@@ -13,6 +13,7 @@ namespace {
 struct Table {
   struct Entry {
     std::uintptr_t end = 0;
+    const Runtime* runtime = nullptr;
     std::uint64_t id = 0;
     std::weak_ptr<AllocationLeases> leases;
   };
@@ -32,9 +33,10 @@ Table& table() {
 std::shared_ptr<AllocationLeases> AllocationLeases::of(const Allocation& allocation) {
   const std::lock_guard lock(table().mutex);
   Table::Entry& entry = table().by_base[allocation.base];
-  auto leases = entry.id == allocation.id ? entry.leases.lock() : nullptr;
+  auto leases =
+      entry.runtime == allocation.runtime && entry.id == allocation.id ? entry.leases.lock() : nullptr;
   if (leases == nullptr) leases = std::make_shared<AllocationLeases>(allocation);
-  entry = {allocation.base + allocation.length, allocation.id, leases};
+  entry = {allocation.base + allocation.length, allocation.runtime, allocation.id, leases};
   return leases;
 }
 

@@ -7,6 +7,7 @@
 #include "base/log.h"
 #include "base/ucx/boundary.h"
 #include "base/ucx/memory_events.h"
+#include "md/gpu/allocation_ledger.h"
 #include "md/gpu/vendors.h"
 #include "md/registry/chunk_runs.h"
 #include "md/registry/route_choice.h"
@@ -98,7 +99,7 @@ Result<Registration*> Registry::add(void* address, std::size_t length, std::uint
     publish(cached);
     registration->bindings_.push_back(std::move(cached));
   } else if (const Binding& binding = bind(lock, *registration, range, range);
-             !binding.is_gpu() && !binding.refusal && binding.reasons.empty()) {
+             !binding.is_gpu() && binding.range == range && !binding.refusal && binding.reasons.empty()) {
     registration->fixed_access_ = &binding.access;
   }
   registration->index_ = live_.size();
@@ -325,6 +326,9 @@ Binding& Registry::current_binding(Lock& lock, Registration& registration, Range
 Binding& Registry::bind(Lock& lock, Registration& registration, Range wanted, Range limits) {
   lock.release_all();
   const auto binding = std::make_shared<Binding>(wanted, limits, registration.rights_);
+  // UCP joins overlapping regions. One whose start was freed unseen looks like host memory, and is not.
+  if (!binding->is_gpu())
+    binding->range.end = AllocationLedger::of_process().next_allocation(wanted.begin, wanted.end);
   choose_route(*binding, settings_, nic_, [&] {
     Lock inner(*this);
     cache_.clear(inner.dropped);

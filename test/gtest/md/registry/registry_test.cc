@@ -10,6 +10,7 @@
 #include "gtest/support/log_capture.h"
 #include "gtest/support/model_hardware.h"
 #include "gtest/support/sizes.h"
+#include "md/gpu/allocation_ledger.h"
 
 namespace skua::test {
 namespace {
@@ -174,6 +175,19 @@ TEST_F(Registry, SweepsFreedMemoryFromCacheAndHandles) {
   gpu.unmap(held);
   registry->sweep();
   EXPECT_EQ(nic.regions.size(), 1);
+}
+
+TEST_F(Registry, ARangeWhoseFirstChunkHasGoneIsNotTakenForHostMemory) {
+  allow({Route::staged});
+  const std::uintptr_t gone = gpu.map(kMiB, MemoryKind::vmm);
+  const std::uintptr_t kept = gpu.map(kMiB, MemoryKind::vmm, gone + kMiB);
+  for (const std::uintptr_t chunk : {gone, kept})
+    md::AllocationLedger::of_process().note(*gpu.classify(pointer(chunk)), nullptr);
+  gpu.unmap(gone);
+  md::Registration& joined = add(gone, 3 * kMiB);
+  EXPECT_EQ(registry->access(joined, kept, kMiB)->allocation.runtime, &gpu);
+  const std::uint64_t token = registry->key(joined, pointer(kept), kMiB)->token();
+  EXPECT_TRUE((*registry->admit(token, kept, kMiB, UCT_MD_MEM_ACCESS_REMOTE_PUT))->is_gpu());
 }
 
 // The memory stays in both cases, as after a free that fails.

@@ -165,6 +165,35 @@ TEST_F(Freeing, HostMemoryOutlastsTheCopiesOfTheResponderThread) {
   }
 }
 
+// Where no hook sees the free, UCP joins the old region and the new one, which then starts in nobody's
+// memory.
+TEST_F(Freeing, AnotherVendorsBufferMayOverlapTheFreedOne) {
+  if (sim == nullptr || bench::device_count(Memory::cuda) == 0 || bench::device_count(Memory::rocm) == 0)
+    GTEST_SKIP() << "it needs both simulated drivers, which share their addresses";
+  const ScopedEnvironment routes("UCX_SKUA_ROUTES", "staged");
+  Guarded buffer(Memory::host, 8 * kMiB);
+  Rank own;
+  Rank target;
+  own.companions = {&target};
+  target.companions = {&own};
+  std::optional<Guarded> old(std::in_place, Memory::cuda, 8 * kMiB);
+  const std::uint64_t start = old->address();
+  void* sending = target.send(target.connect(own.card(buffer)), old->data(), old->size());
+  ASSERT_EQ(own.wait(own.receive(buffer.data(), buffer.size())), UCS_OK);
+  ASSERT_EQ(target.wait(sending), UCS_OK);
+  old.reset();
+  old.emplace(Memory::rocm, 3 * kMiB);
+  const Guarded exposed(Memory::rocm, 8 * kMiB);
+  old.reset();
+  ASSERT_TRUE(start < exposed.address() && exposed.address() < start + 8 * kMiB);
+  const Rank::Peer& peer = own.connect(target.card(exposed));
+  buffer.write(1);
+  ASSERT_EQ(own.wait(own.put(peer, buffer.data(), buffer.size())), UCS_OK);
+  ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
+  EXPECT_TRUE(exposed.holds(1));
+  own.companions = target.companions = {};
+}
+
 TEST_F(Freeing, APeersCopyThroughItsMappingEndsFirstOrFails) {
   if (sim == nullptr) GTEST_SKIP() << "it slows the simulated GPU";
   const ScopedEnvironment routes("UCX_SKUA_ROUTES", "ipc");
