@@ -8,6 +8,7 @@
 #include <cstring>
 
 #include "sim/control.h"
+#include "tl/wire/ucp_settings.h"
 
 namespace skua::test::model {
 namespace {
@@ -167,16 +168,26 @@ class Actor {
     collect();
     if (verb == Verb::flush || verb == Verb::flush_all)
       wait_until([&] { return operation.status != UCS_INPROGRESS; });
+    has_sent_ |= verb == Verb::send;
+    if (verb != Verb::flush_all) return;
+    // A first rendezvous has UCP connect its endpoint, and meanwhile leave errors to the next flush.
+    if (std::exchange(has_sent_, false) && flushes_endpoints_ && operation.expect == Expect::either &&
+        operation.status == UCS_OK) {
+      operation.status = flush_again();
+    }
     // UCP ends a worker's flush at the first error, so it is the next one that waits for the other peers.
     // Each peer can have one error of a transfer and one of its endpoint.
-    for (int errors = 1; verb == Verb::flush_all && operation.status != UCS_OK; ++errors) {
-      void* again = rank_.flush_worker();
-      ucs_status_t status = UCS_INPROGRESS;
-      wait_until(
-          [&] { return status != UCS_INPROGRESS || (status = Rank::collect(again)) != UCS_INPROGRESS; });
-      if (status == UCS_OK) break;
+    for (int errors = 1; operation.status != UCS_OK && flush_again() != UCS_OK; ++errors) {
       if (errors == 2 * (kRanks - 1)) throw std::runtime_error("a worker's flush reports errors without end");
     }
+  }
+
+  ucs_status_t flush_again() {
+    void* request = rank_.flush_worker();
+    ucs_status_t status = UCS_INPROGRESS;
+    wait_until(
+        [&] { return status != UCS_INPROGRESS || (status = Rank::collect(request)) != UCS_INPROGRESS; });
+    return status;
   }
 
   void* post(Operation& operation) {
@@ -288,6 +299,8 @@ class Actor {
   Habits habits_;
   bool asleep_ = false;
   bool leaving_ = false;
+  bool has_sent_ = false;  // since the worker's last flush
+  const bool flushes_endpoints_ = wire::UcpSettings().flushes_endpoints();
   sim::Control* sim_ = sim::control();
   Guarded card_buffer_{Memory::host, 8};
   Rank rank_{{.features = UCP_FEATURE_AMO32 | UCP_FEATURE_AMO64,
