@@ -209,6 +209,7 @@ TEST_F(Freeing, APeersCopyThroughItsMappingEndsFirstOrFails) {
     own.until([] { return false; }, 5ms);
     ASSERT_EQ(other.ask(own, {RemoteRank::Verb::renew_under_mapping}), UCS_OK);
     sim->settings().delay_us = usual;
+    for (int calls = 0; calls < 10; ++calls) own.progress();  // the responder thread may have seen it end
     if (const ucs_status_t before_the_free = Rank::collect(get); before_the_free == UCS_INPROGRESS) {
       EXPECT_EQ(own.wait(get), UCS_ERR_INVALID_ADDR) << delay_us;
     }

@@ -449,6 +449,7 @@ TEST_F(Routes, ALongRelayStartsEarlyUnlessEachLaunchWouldWaitForKernels) {
 }
 
 TEST_F(Routes, AMappingGoesWithItsMemoryOrItsOwnerThoughTheWorkerIsIdle) {
+  const ScopedEnvironment routes("UCX_SKUA_ROUTES", "ipc");  // a slow copy would lead to staging
   Guarded buffer(Memory::cuda, kRegionLength);
   Rank own;
   for (const bool dies : {false, true}) {
