@@ -113,8 +113,7 @@ void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes
 }
 
 // A wheel may have renamed the module, and another UCX in the process may have one of its own.
-bool has_hook_module(const std::string& vendor) {
-  const std::string name = "ucm_" + vendor;
+bool has_module(const std::string& name) {
   for (const std::string& file : loaded_libraries(name)) {
     if (file.find(name, file.rfind('/') + 1) == std::string::npos) break;
     void* module = dlopen(file.c_str(), RTLD_LAZY | RTLD_NOLOAD);
@@ -135,7 +134,7 @@ bool hooks_are_live(const std::string& vendor) {
   ucm_unset_event_handler(kEvents, ignore, nullptr);
   // UCX reports success in any mode, but only patched code sees calls through dlsym or a static CUDA runtime.
   if (vendor == "cuda" && !may_patch_cuda()) return false;
-  return has_hook_module(vendor);
+  return has_module("ucm_" + vendor);
 }
 
 void disable_memory_type_cache() {

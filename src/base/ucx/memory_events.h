@@ -36,10 +36,10 @@ void describe_memory(const MemoryRange& range, abi::MemoryAttributes& attributes
 // Whether the memory-type cache knows the start of the range, but cannot answer for all of it.
 bool is_split_in_cache(std::uintptr_t base, std::size_t length);
 
-// Whether UCX has loaded the module with its allocation hooks for "cuda" or "rocm".
-bool has_hook_module(const std::string& vendor);
+// Whether this UCX has loaded a module of its own, such as "ucm_cuda".
+bool has_module(const std::string& name);
 
-// Whether those hooks work in this process. Installs them if they can.
+// Whether UCX's own allocation hooks for "cuda" or "rocm" work in this process. Installs them if they can.
 bool hooks_are_live(const std::string& vendor);
 
 // Makes UCP ask the memory domains about each buffer, where a miss in the cache would mean "host".

@@ -36,12 +36,20 @@ void patch(const char* name, Function function, Function hook, Function& real) {
   }
 }
 
+// A function can be patched only once, so ours would cost a later UCX in the process its hooks, and with them
+// its cache. They are therefore only for a UCX without CUDA support, with which stock could not run this job.
+bool needs_own_hooks() {
+  const auto has_cuda = [] { return ucx::has_module("ucm_cuda") || ucx::has_module("uct_cuda"); };
+  // UCX loads its hooks on demand, which the second question is.
+  return ucx::may_patch_cuda() && !has_cuda() && !ucx::hooks_are_live(kVendor.name) && !has_cuda();
+}
+
 }  // namespace
 
 void hook_frees(const Driver& driver) {
   static std::once_flag once;
   std::call_once(once, [&] {
-    if (!ucx::may_patch_cuda() || ucx::has_hook_module(kVendor.name)) return;
+    if (!needs_own_hooks()) return;
     patch("cuMemFree", driver.cuMemFree, free_hook, real_free);
     patch("cuMemFreeAsync", driver.cuMemFreeAsync, free_async_hook, real_free_async);
     patch("cuMemUnmap", driver.cuMemUnmap, unmap_hook, real_unmap);

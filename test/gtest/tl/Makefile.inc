@@ -15,7 +15,7 @@ transfer_test_SOURCES = \
 check_PROGRAMS += wire_test
 wire_test_CPPFLAGS = $(TEST_CPPFLAGS)
 wire_test_LDFLAGS = $(TEST_LINK_FLAGS)
-wire_test_LDADD = libbenchmemory.la -lucp -luct -lucs $(GTEST_LIBS)
+wire_test_LDADD = libbenchmemory.la -lucp -luct -lucs -lucm $(GTEST_LIBS)
 wire_test_SOURCES = \
 	test/gtest/tl/wire/bed.h \
 	test/gtest/tl/wire/drivers_test.cc \

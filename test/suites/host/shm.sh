@@ -10,6 +10,7 @@ UCX_MODULES=^cuda check_gtest "frees under a peer's copies, without UCX's CUDA h
     --gtest_filter='Freeing*/cuda*'
 UCX_MEM_CUDA_HOOK_MODE=none check_gtest "an address that changes its vendor unseen" with_build --sim cuda,rocm "$build/wire_test" \
     --gtest_filter='Freeing.AnotherVendors*'
+check_gtest "UCX's hooks come first" with_build --sim cuda "$build/wire_test" --gtest_filter='Freeing.AMappingBelowUcp*'
 on_route() { # ROUTE
     UCX_SKUA_ROUTES=$1,staged limit=240 check_gtest "transfers and faults by $1" with_build --sim cuda,rocm "$build/wire_test" \
         --gtest_filter='Transport.*:Target.*/gpu:Peers.KilledDuring*/best:Peers.An*/best:Drivers.*_copies'

@@ -1,7 +1,9 @@
 #include <sys/mman.h>
+#include <ucm/api/ucm.h>
 
 #include "gtest/support/log_capture.h"
 #include "gtest/tl/wire/remote_rank.h"
+#include "gtest/tl/wire/uct_pair.h"
 #include "sim/control.h"
 
 // A target frees memory under its peer's operations. UCP's cache keeps the region past ucp_mem_unmap, so skua
@@ -192,6 +194,16 @@ TEST_F(Freeing, AnotherVendorsBufferMayOverlapTheFreedOne) {
   ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
   EXPECT_TRUE(exposed.holds(1));
   own.companions = target.companions = {};
+}
+
+// A function can be patched only once, and UCP has no cache without UCX's hooks. Only a process's first test
+// can tell, since UCX installs them on demand.
+TEST_F(Freeing, AMappingBelowUcpLeavesUcxItsOwnHooks) {
+  UctPair ends;
+  ends.a.add(ends.buffer(gpu_memory(), 100));
+  const ucm_event_callback_t ignore = [](ucm_event_type_t, ucm_event_t*, void*) {};
+  ASSERT_EQ(ucm_set_event_handler(UCM_EVENT_MEM_TYPE_FREE, 0, ignore, nullptr), UCS_OK);
+  ucm_unset_event_handler(UCM_EVENT_MEM_TYPE_FREE, ignore, nullptr);
 }
 
 TEST_F(Freeing, APeersCopyThroughItsMappingEndsFirstOrFails) {
