@@ -54,6 +54,9 @@ class Control {
   virtual long live(const char* pattern = "*") = 0;
   virtual const char* describe_live() = 0;  // "pinned=1 stream=2", valid until the next call
 
+  // Changes Settings::delay_us while other threads may be in a driver, and gives the old value.
+  virtual int exchange_delay(int delay_us) = 0;
+
   // While held, asynchronous work runs only for a call that blocks on it.
   virtual void hold_copies(bool hold) = 0;
 

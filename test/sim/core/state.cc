@@ -10,6 +10,7 @@
 #include <cstring>
 #include <map>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "sim/core/dmabuf.h"
@@ -159,6 +160,11 @@ class State final : public Control {
       if (count != 0) description_ += (description_.empty() ? "" : " ") + kind + "=" + std::to_string(count);
     }
     return description_.c_str();
+  }
+
+  int exchange_delay(int delay_us) override {
+    const Lock lock;
+    return std::exchange(settings_.delay_us, delay_us);
   }
 
   void hold_copies(bool hold) override {

@@ -22,10 +22,8 @@ class Freeing : public testing::Test {
  protected:
   void SetUp() override {
     if (!on_shm()) GTEST_SKIP() << "a NIC fails the whole endpoint";
-    if (sim != nullptr) saved_ = sim->settings();
   }
   void TearDown() override {
-    if (saved_) sim->settings() = *saved_;
     for (const char* expected : {"refused a", "error during flush", "staging instead of zero-copy"})
       LogCapture::claim(expected);
   }
@@ -51,7 +49,7 @@ class Freeing : public testing::Test {
     ASSERT_EQ(own.wait(own.flush(peer)), UCS_OK);
     own.companions = {};
 
-    if (sim != nullptr) sim->settings().delay_us = 4000;
+    const int usual = sim != nullptr ? sim->exchange_delay(4000) : 0;
     std::vector<void*> requests;
     while (requests.size() < (verb == Verb::add ? 100 : 2 * kSlices))
       requests.push_back(start(verb, own, peer, buffer, requests.size()));
@@ -66,16 +64,13 @@ class Freeing : public testing::Test {
       const ucs_status_t status = own.wait(request);
       EXPECT_TRUE(status == UCS_OK || status == UCS_ERR_INVALID_ADDR) << ucs_status_string(status);
     }
-    if (saved_) sim->settings() = *saved_;
+    if (sim != nullptr) sim->exchange_delay(usual);
     own.close(peer, false);
     own.companions = {};
   }
 
   LogCapture log;
   sim::Control* sim = sim::control();
-
- private:
-  std::optional<sim::Settings> saved_;
 };
 
 // The parameters: the target's memory, and the routes.
@@ -216,11 +211,11 @@ TEST_F(Freeing, APeersCopyThroughItsMappingEndsFirstOrFails) {
     RemoteRank other(gpu_memory(), kMiB);
     const Rank::Peer& peer = own.connect(other.card());
     ASSERT_EQ(own.wait(own.get(peer, buffer.data(), buffer.size())), UCS_OK);
-    const int usual = std::exchange(sim->settings().delay_us, delay_us);
+    const int usual = sim->exchange_delay(delay_us);
     void* get = own.get(peer, buffer.data(), buffer.size());
     own.until([] { return false; }, 5ms);
     ASSERT_EQ(other.ask(own, {RemoteRank::Verb::renew_under_mapping}), UCS_OK);
-    sim->settings().delay_us = usual;
+    sim->exchange_delay(usual);
     for (int calls = 0; calls < 10; ++calls) own.progress();  // the responder thread may have seen it end
     if (const ucs_status_t before_the_free = Rank::collect(get); before_the_free == UCS_INPROGRESS) {
       EXPECT_EQ(own.wait(get), UCS_ERR_INVALID_ADDR) << delay_us;
