@@ -212,8 +212,8 @@ void Endpoint::note_flush_caller(const uct_completion_t* completion, unsigned fl
   const bool follows_workers_flush = flush_drops_error_ && !pending_.empty();
   if (is_retry || follows_workers_flush) return;
   const bool may_get_error = is_staging() || origin_.error != UCS_OK || !pending_.empty();
-  flush_drops_error_ =
-      may_get_error && (flags & UCT_FLUSH_FLAG_REMOTE) == 0 && wire().may_drop_endpoint_error();
+  flush_drops_error_ = may_get_error && (flags & UCT_FLUSH_FLAG_REMOTE) == 0 &&
+                       wire().may_drop_endpoint_error(origin_.error != UCS_OK);
 }
 
 ucs_status_t Endpoint::flush_staged(uct_completion_t* completion, unsigned flags) {

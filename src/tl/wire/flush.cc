@@ -72,8 +72,11 @@ ucs_status_t Interface::flush(unsigned /*flags*/) {
 }
 
 // An endpoint's flush that follows an operation, with no progress call between them, is the application's.
-bool Interface::may_drop_endpoint_error() const {
-  return shared_->flushes_endpoints() && !has_just_posted_ && ucx::flush_caller() != FlushCaller::application;
+// One that was refused at once gives progress nothing to do, so with an error at hand only the stack can
+// tell.
+bool Interface::may_drop_endpoint_error(bool has_error) const {
+  return shared_->flushes_endpoints() && (has_error || !has_just_posted_) &&
+         ucx::flush_caller() != FlushCaller::application;
 }
 
 bool Interface::has_error() const {

@@ -91,7 +91,7 @@ class Interface : public ucx::Interface {
   unsigned resume() final { return shared_->resume(); }
   bool prepare_flush() final;
   bool may_still_fail() const { return engine_.has_transfers() || is_writing(); }
-  bool may_drop_endpoint_error() const;
+  bool may_drop_endpoint_error(bool has_error) const;
   bool has_error() const;
   bool is_flushed() const;
   transfer::Engine& engine_for(Endpoint& endpoint);

@@ -88,23 +88,32 @@ TEST_P(FlushErrors, AnErrorEndsNoFlushThatIsWaitingForAnEndpoint) {
 
 // An endpoint's first synchronous send has UCP connect it, and meanwhile a worker's flush asks no interface.
 TEST_P(FlushErrors, AnErrorIsKeptWhileUcpConnectsAnotherEndpoint) {
-  Rank plain({.errors = UCP_ERR_HANDLING_MODE_NONE});
-  RemoteRank renewed(staged_memory(), kPutLength);
-  RemoteRank receiver(Memory::host, kPutLength);
-  const Rank::Peer& stale = plain.connect(renewed.card());
-  const Rank::Peer& fresh = plain.connect(receiver.card());
-  ASSERT_EQ(plain.wait(plain.put(stale, source.data(), 8)), UCS_OK);
-  ASSERT_EQ(plain.wait(plain.flush_worker()), UCS_OK);
-  ASSERT_EQ(renewed.ask(plain, {renew}), UCS_OK);
-  plain.wait(plain.put(stale, source.data(), 8));
-  const ucp_request_param_t how{};
-  void* sending = ucp_tag_send_sync_nbx(fresh.endpoint, source.data(), 8, 0, &how);
-  ucs_status_t status = plain.wait(plain.flush_worker());
-  if (status == UCS_OK && flushes_endpoints) status = plain.wait(plain.flush_worker());
-  EXPECT_EQ(status, UCS_ERR_INVALID_ADDR);
-  EXPECT_EQ(plain.wait(plain.flush_worker()), UCS_OK);
-  EXPECT_EQ(receiver.ask(plain, {.verb = receive, .length = 8}), UCS_OK);
-  EXPECT_EQ(plain.wait(sending), UCS_OK);
+  // Within a host, a put beyond its key fails as it is posted, and the other only at its target.
+  for (const bool is_beyond_key : {false, true}) {
+    Rank plain({.errors = UCP_ERR_HANDLING_MODE_NONE});
+    RemoteRank target(staged_memory(), kPutLength);
+    RemoteRank receiver(Memory::host, kPutLength);
+    const Rank::Peer& refusing = plain.connect(target.card());
+    const Rank::Peer& fresh = plain.connect(receiver.card());
+    ASSERT_EQ(plain.wait(plain.put(refusing, source.data(), 8)), UCS_OK);
+    ASSERT_EQ(plain.wait(plain.flush_worker()), UCS_OK);
+    if (!is_beyond_key) {
+      ASSERT_EQ(target.ask(plain, {renew}), UCS_OK);
+    }
+    receiver.signal(SIGSTOP);
+    plain.wait(plain.put(refusing, source.data(), 8, is_beyond_key ? std::size_t{1} << 30 : 0));
+    const ucp_request_param_t how{};
+    void* sending = ucp_tag_send_sync_nbx(fresh.endpoint, source.data(), 8, 0, &how);
+    void* flushing = plain.flush_worker();
+    plain.until([] { return false; }, 50ms);
+    receiver.signal(SIGCONT);
+    ucs_status_t status = plain.wait(flushing);
+    if (status == UCS_OK && flushes_endpoints) status = plain.wait(plain.flush_worker());
+    EXPECT_EQ(status, UCS_ERR_INVALID_ADDR) << is_beyond_key;
+    EXPECT_EQ(plain.wait(plain.flush_worker()), UCS_OK);
+    EXPECT_EQ(receiver.ask(plain, {.verb = receive, .length = 8}), UCS_OK);
+    EXPECT_EQ(plain.wait(sending), UCS_OK);
+  }
 }
 
 TEST_P(FlushErrors, APutThatDiesWithItsPeerFailsTheWorkersFlushOnce) {
