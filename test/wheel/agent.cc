@@ -193,16 +193,29 @@ class Agent {
   std::jthread progress_;
 };
 
-}  // namespace
-
-// Reads and writes the cache of the agent at the other end of `socket`, and checks every byte. Gives the
-// bytes that this side moved, or -1.
-extern "C" long agent_exchange(int socket, const char* memory, unsigned long seed) {
+template <class Work>
+long with_agent(const char* memory, Work work) {
   try {
-    Agent(skua::bench::memory_named(memory).value()).exchange(socket, seed);
-    return 2 * (kCache - kCache / 4);
+    Agent agent(skua::bench::memory_named(memory).value());
+    return work(agent);
   } catch (const std::exception& error) {
     std::fprintf(stderr, "agent: %s\n", error.what());
     return -1;
   }
+}
+
+}  // namespace
+
+// Has the UCX load its modules, as MPI_Init or a first NIXL agent does. Gives 0, or -1.
+extern "C" long agent_start(const char* memory) {
+  return with_agent(memory, [](Agent&) { return 0; });
+}
+
+// Reads and writes the cache of the agent at the other end of `socket`, and checks every byte. Gives the
+// bytes that this side moved, or -1.
+extern "C" long agent_exchange(int socket, const char* memory, unsigned long seed) {
+  return with_agent(memory, [&](Agent& agent) {
+    agent.exchange(socket, seed);
+    return 2 * (kCache - kCache / 4);
+  });
 }

@@ -56,11 +56,17 @@ hooks_in_turn() {
     python3 "$top/test/wheel/hook_turns.py" 2 4 "$scratch"/trace.*
 }
 check "they take turns at hooking the driver" hooks_in_turn
-check "an older wheel, and then an MPI's UCX in the global scope" \
-    carried cuda "$old $plain:global" PYTHONPATH="$scratch/old" "$run"
-# Under RTLD_DEEPBIND, UCX may find no `environ`, and crash in looking for unused variables.
-check "an MPI's UCX in the global scope, and then a wheel's" \
-    carried cuda "$plain:global $new:deep" "$loaded" UCX_WARN_UNUSED_ENV_VARS=n
+# A wheel's own modules bind to a global UCX, so the two start in turn unless the wheel has none.
+beside_mpi() { # HOW WHEEL OLDER_WHEEL [SETTING]
+    check "an older wheel, and then an MPI's UCX in the global scope, $1" \
+        carried cuda "$3 $plain:global" PYTHONPATH="${3%/agent/*}" "${@:4}" "$run"
+    # Under RTLD_DEEPBIND, UCX may find no `environ`, and crash in looking for unused variables.
+    check "an MPI's UCX in the global scope, and then a wheel's, $1" \
+        carried cuda "$plain:global $2:deep" "$loaded" UCX_WARN_UNUSED_ENV_VARS=n "${@:4}"
+}
+beside_mpi "started in turn" "$new" "$old" EXCHANGE_IN_TURN=1
+wheel_without_transports() { wheel "$@" && rm "$scratch/$1"/agent.libs/ucx/libuct_*; }
+beside_mpi "started at once" "$(wheel_without_transports lean 1.22)" "$(wheel_without_transports lean-old 1.20)"
 # The program holds the live copy of the list that it prints.
 check_output "a program that is linked to a renamed UCX" '^UCX_SKUA_ROUTES=' bare "$loaded" "$scratch/new/agent/ucx_info" -f
 
