@@ -83,9 +83,9 @@ std::shared_ptr<AllocationLeases> Binding::leases_at(std::uintptr_t address) con
 }
 
 Range Binding::piece_at(std::uintptr_t address) const {
-  const auto piece =
-      std::ranges::partition_point(pieces_, [&](const Piece& p) { return p.range.end <= address; });
-  return piece == pieces_.end() ? range : Range{std::max(range.begin, piece->range.begin), piece->range.end};
+  const auto pieces = pieces_of({address, address + 1});
+  if (pieces.empty()) return range;
+  return {std::max(range.begin, pieces.front().range.begin), pieces.front().range.end};
 }
 
 std::span<const Binding::Chunk> Binding::chunks_from(std::uintptr_t address) const {
