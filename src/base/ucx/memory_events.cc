@@ -36,7 +36,7 @@ namespace {
 // A newer UCX writes more than an older header declares.
 using CacheEntry = std::array<ucs_memory_info_t, 2>;
 
-std::atomic<FreeListener> free_listener;
+std::atomic<FreedRangeListener> free_listener;
 thread_local bool is_reporting_free = false;
 
 // Two UCXs that hook a driver at once crash: one makes a page read-only again while the other patches it.
@@ -81,7 +81,7 @@ void report_free(const MemoryRange& range) {
   ucm_event_leave();
 }
 
-void watch_gpu_frees(FreeListener listener) {
+void watch_gpu_frees(FreedRangeListener listener) {
   free_listener = listener;
   const ucm_event_callback_t tell = [](ucm_event_type_t, ucm_event_t* event, void*) {
     const auto begin = reinterpret_cast<std::uintptr_t>(event->mem_type.address);
@@ -91,7 +91,7 @@ void watch_gpu_frees(FreeListener listener) {
 }
 
 void announce_gpu_free(std::uintptr_t begin, std::uintptr_t end) {
-  if (const FreeListener listener = free_listener) listener(begin, end, false);
+  if (const FreedRangeListener listener = free_listener) listener(begin, end, false);
 }
 
 bool is_split_in_cache(std::uintptr_t base, std::size_t length) {

@@ -24,8 +24,8 @@ void report_free(const MemoryRange& range);
 
 // From now on, calls `listener` before GPU memory is freed, and with `may_be_live` for each report_free().
 // Where the length is not known, the range is the allocation's first byte.
-using FreeListener = void (*)(std::uintptr_t begin, std::uintptr_t end, bool may_be_live);
-void watch_gpu_frees(FreeListener listener);
+using FreedRangeListener = void (*)(std::uintptr_t begin, std::uintptr_t end, bool may_be_live);
+void watch_gpu_frees(FreedRangeListener listener);
 
 // Calls that listener, for a free that is about to happen and that UCX's hooks may not see.
 void announce_gpu_free(std::uintptr_t begin, std::uintptr_t end);
