@@ -102,6 +102,7 @@ Result<Registration*> Registry::add(void* address, std::size_t length, std::uint
              !binding.is_gpu() && binding.range == range && !binding.refusal && binding.reasons.empty()) {
     registration->fixed_access_ = &binding.access;
   }
+  registration->runtime_ = registration->bindings_.front()->access.allocation.runtime;
   registration->index_ = live_.size();
   return live_.emplace_back(std::move(registration)).get();
 }

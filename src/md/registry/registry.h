@@ -34,12 +34,16 @@ class Registration {
   // For host memory, whose access never changes and needs no lock. Otherwise null.
   const Access* fixed_access() const { return fixed_access_; }
 
+  // Of the memory at its start when it was made. Null for host memory.
+  Runtime* runtime() const { return runtime_; }
+
  private:
   friend class Registry;
 
   Range range_;
   std::uint64_t rights_ = 0;
   const Access* fixed_access_ = nullptr;
+  Runtime* runtime_ = nullptr;
   Bindings bindings_;      // the oldest first
   std::size_t index_ = 0;  // in Registry::live_
   unsigned narrow_tries_ = 0;

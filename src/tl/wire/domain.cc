@@ -6,7 +6,6 @@
 
 #include "base/ucx/unmap_events.h"
 #include "md/gpu/vendor_table.h"
-#include "md/gpu/vendors.h"
 
 namespace skua::wire {
 namespace {
@@ -63,7 +62,7 @@ Result<uct_mem_h> Domain::register_memory(void* address, std::size_t length, std
   if (is_user_mapping(flags)) {
     keep_apart_from_cache(address, length, role_);
     // Only a mapping's peers come unasked, so other jobs are spared the hooks.
-    if (const auto allocation = md::classify(address)) allocation->runtime->hook_frees();
+    if (md::Runtime* runtime = (*registration)->runtime()) runtime->hook_frees();
   }
   return static_cast<uct_mem_h>(*registration);
 }
