@@ -13,12 +13,21 @@ constexpr std::size_t kChunk = 2 * kMiB;
 
 std::uint64_t count(Counter counter) { return Counters::totals()[static_cast<std::size_t>(counter)]; }
 
+// skua knows no vendor before that.
+void load_plugins() {
+  uct_component_h* components = nullptr;
+  unsigned found = 0;
+  ASSERT_EQ(uct_query_components(&components, &found), UCS_OK);
+  uct_release_component_list(components);
+}
+
 // VMM memory with a chunk for each page, of which any can be replaced.
 class Pages {
  public:
   static constexpr std::size_t kSize = 4096;
 
   explicit Pages(std::size_t count) : handles_(count) {
+    load_plugins();
     const bench::Buffer on_gpu(Memory::rocm, 1);
     gpu_ = {md::classify(on_gpu.data()).value().context};
     const auto take_first = [](hsa_amd_memory_pool_t pool, void* found) {
