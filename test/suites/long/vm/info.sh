@@ -21,7 +21,7 @@ check "the probe verifies staging where the NIC imports no dma-buf" \
 # Findings of the kind "unknown" come last, and there must be none. The simulated driver shares no memory between
 # processes, which would leave the trial of ipc undecided.
 stays_in_vram() {
-    reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES $' -- \
+    reports 'rxe0:1 dmabuf verified' 'unset UCX_NET_DEVICES ' 'leaves out relay fix: unset UCX_SKUA_ROUTES $' -- \
         amd_with_counter UCX_SKUA_ROUTES=dmabuf,peermem,staged skua_info --probe 2>"$scratch/report" ||
         { cat "$scratch/report"; false; }
     ! grep -i vram "$scratch/report"
