@@ -6,6 +6,10 @@
 
 namespace skua {
 
+// The loaded library of that name or path, or null. Once a relocation is hooked, UCX replaces dlopen with one
+// that searches the caller's folders first, and so finds a second copy. It leaves dlmopen alone.
+inline void* find_loaded(const char* name) { return dlmopen(LM_ID_BASE, name, RTLD_LAZY | RTLD_NOLOAD); }
+
 // A library opened at run time. It is never closed: drivers leave threads and exit handlers behind.
 class Library {
  public:

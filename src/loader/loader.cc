@@ -10,6 +10,7 @@
 #include <mutex>
 #include <set>
 
+#include "base/library.h"
 #include "loader/rebind.h"
 
 namespace skua::loader {
@@ -41,8 +42,6 @@ std::set<std::string> installed_plugins() {
   }
   return names;
 }
-
-void* loaded(const char* name) { return dlopen(name, RTLD_LAZY | RTLD_NOLOAD); }
 
 Result<void*> open_file(const std::string& path) {
   void* library = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL | RTLD_NODELETE);
@@ -82,14 +81,14 @@ class Binding {
   // Whether the dynamic linker, left to itself, would join a library of ours to this UCX and its core.
   bool linker_finds_them() const {
     for (const char* name : {"libuct.so.0", "libucs.so.0"}) {
-      void* library = loaded(name);
+      void* library = find_loaded(name);
       const bool ours = library != nullptr && ucx_.is_behind(library);
       if (library != nullptr) dlclose(library);
       if (!ours) return false;
     }
     const bool another_is_global =
         dlsym(RTLD_DEFAULT, "ucs_load_modules") != nullptr && !ucx_.is_behind(RTLD_DEFAULT);
-    return !another_is_global && !core_is_rebound_ && loaded(kCore) == (core_ ? **core_ : nullptr);
+    return !another_is_global && !core_is_rebound_ && find_loaded(kCore) == (core_ ? **core_ : nullptr);
   }
 
   Result<void*> open_core() {
@@ -97,7 +96,7 @@ class Binding {
     SKUA_TRY(version);
     SKUA_TRY(ucx::check_version(*version));
     // skua's own programs are linked to it.
-    if (void* core = loaded(kCore)) {
+    if (void* core = find_loaded(kCore)) {
       if (const auto user = ucx_of_core(core); user && *user == ucx_) return core;
     }
     core_is_rebound_ = !linker_finds_them();

@@ -15,6 +15,7 @@
 #include <span>
 
 #include "base/file_descriptor.h"
+#include "base/library.h"
 
 namespace skua::loader {
 namespace {
@@ -94,7 +95,7 @@ void drop_dependencies(const Tables& tables) {
     const char* name = tables.name(entry.d_un.d_val);
     if (matches("libuc[mpst][-.]*", name) || matches("libskuacore.*", name)) {
       entry.d_tag = DT_SYMBOLIC;  // its own definitions come before another copy's
-    } else {
+    } else if (find_loaded(name) == nullptr) {
       // $ORIGIN means nothing to the copy. This library has the same search path, and a real folder.
       dlopen(name, RTLD_LAZY | RTLD_LOCAL);
     }

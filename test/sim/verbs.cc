@@ -27,7 +27,8 @@ namespace profile = skua::sim::profile;
 
 void* find(const char* library, const char* symbol, std::atomic<void*>& cache) {
   if (cache != nullptr) return cache;
-  void* handle = dlopen(library, RTLD_NOW | RTLD_NODELETE);
+  void* handle =
+      dlmopen(LM_ID_BASE, library, RTLD_NOW | RTLD_NODELETE);  // UCX's dlopen may find a second copy
   if (handle == nullptr || (cache = dlsym(handle, symbol)) == nullptr) {
     std::fprintf(stderr, "skua-sim: %s\n", dlerror());
     std::abort();
