@@ -16,7 +16,8 @@ as_user() { env -u UCX_MODULE_DIR -u LD_LIBRARY_PATH -u PKG_CONFIG_PATH PATH=/us
 # ROCm to ROCm by dma-buf over Soft-RoCE, and CUDA to ROCm through shared memory.
 does_its_job() { # PREFIX
     local drivers=LD_LIBRARY_PATH=$build/stage/sim/cuda:$build/stage/sim/rocm
-    verified skua_shm cuda rocm as_user "$drivers" "$1"/bin/skua_{run,perftest}
+    verified default cuda rocm as_user "$drivers" "$1"/bin/skua_{run,perftest}
+    verified skua_shm cuda rocm as_user "$drivers" UCX_TLS=skua_shm,skua_cuda,skua_rocm "$1"/bin/skua_{run,perftest}
     with_build --vm env -u UCX_MODULE_DIR "$drivers" UCX_SKUA_KERNEL_CONFIG="$(dmabuf_config)" UCX_TLS=skua_rc,skua_rocm \
         "$1"/bin/skua_{run,perftest} --local -t ucp_am_bw -m rocm -s 10M -n 2 -w 0 --verify --json |
         jq -e '.verified and .bytes.dmabuf == 20971520'
